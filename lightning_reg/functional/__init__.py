@@ -1,0 +1,1 @@
+"""The maths of each method as plain functions on tensors."""
