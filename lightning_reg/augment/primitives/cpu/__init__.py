@@ -1,0 +1,19 @@
+"""The primitives on the CPU: one OpenCV call for each image, on channels-last memory."""
+
+from lightning_reg.augment.primitives.cpu.crops import crop, flip, resize_into, resized_crop
+from lightning_reg.augment.primitives.cpu.edits import edit
+from lightning_reg.augment.primitives.cpu.mixing import mix, normalize, weighted_sum
+from lightning_reg.augment.primitives.cpu.noise import add_noise, erase
+
+__all__ = [
+    "add_noise",
+    "crop",
+    "edit",
+    "erase",
+    "flip",
+    "mix",
+    "normalize",
+    "resize_into",
+    "resized_crop",
+    "weighted_sum",
+]

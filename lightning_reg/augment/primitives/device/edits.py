@@ -1,0 +1,103 @@
+"""The edits of `Step`. Each maps a uint8 batch and its parameters to a new batch.
+
+They use no matrix product or convolution, which autocast and TF32 would run at lower precision.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_reg.augment.primitives.device.tensors import as_levels, upload
+from lightning_reg.augment.primitives.plans import LUMA, SMOOTHING, Step
+
+
+def edit(images: Tensor, steps: Sequence[Step]) -> Tensor:
+    out = images.clone(memory_format=torch.channels_last)
+    for name, rows, parameters, options in steps:
+        index = upload(rows, out.device)
+        edited = _EDITS[name](out.index_select(0, index), upload(parameters, out.device), *options)
+        out.index_copy_(0, index, edited)
+    return out
+
+
+def _warp(images: Tensor, matrices: Tensor, interpolation: str, fill: tuple[int, ...]) -> Tensor:
+    height, width = images.shape[2:]
+    along_x, along_y, origin = matrices[:, None, None].unbind(dim=4)
+    x = torch.arange(width, device=images.device)[:, None]
+    y = torch.arange(height, device=images.device)[:, None, None]
+    grid = (2 * (along_x * x + along_y * y + origin) + 1) / upload([width, height], images.device) - 1
+    # grid_sample pads with zeros, so the fill is taken off and put back.
+    background = upload(fill, images.device).view(-1, 1, 1)
+    warped = F.grid_sample(images.float() - background, grid, interpolation, align_corners=False)
+    return as_levels(warped + background)
+
+
+def _recolor(images: Tensor, matrices: Tensor) -> Tensor:
+    *gains, out = matrices[..., None, None].unbind(dim=2)
+    for gain, plane in zip(gains, images.split(1, dim=1), strict=True):
+        out = out + gain * plane
+    return as_levels(out)
+
+
+def _lookup(images: Tensor, tables: Tensor) -> Tensor:
+    tables = tables.view(len(images), -1, 256).expand(-1, images.shape[1], -1)
+    return tables.gather(2, images.flatten(2).long()).view(images.shape)
+
+
+def _contrast(images: Tensor, factors: Tensor) -> Tensor:
+    levels = images.float()
+    # On a grey image the one mean broadcasts over the three weights, which sum to 1.
+    grey = (levels.mean(dim=(2, 3)) * upload(LUMA, images.device)).sum(dim=1)
+    return as_levels(torch.lerp(grey.view(-1, 1, 1, 1), levels, factors.view(-1, 1, 1, 1)))
+
+
+def _sharpness(images: Tensor, factors: Tensor) -> Tensor:
+    if min(images.shape[2:]) < 3:  # the outermost pixels stay as they are
+        return images
+    levels = images.float()
+    shares = (1 - factors.view(-1, 1, 1, 1)) * SMOOTHING
+    levels[:, :, 1:-1, 1:-1].lerp_(F.avg_pool2d(levels, 3, stride=1), shares)
+    return as_levels(levels)
+
+
+def _hue(images: Tensor, shifts: Tensor) -> Tensor:
+    levels = images.float()
+    lowest, highest = levels.aminmax(dim=1, keepdim=True)
+    chroma = highest - lowest
+    red, green, blue = (levels / chroma.clamp(min=1)).split(1, dim=1)
+    is_red, is_green, _ = (levels == highest).split(1, dim=1)
+    sixths = torch.where(is_red, green - blue, torch.where(is_green, blue - red + 2, red - green + 4))
+    phases = upload([5, 3, 1], images.device).view(3, 1, 1)
+    turned = (sixths + 6 * shifts.view(-1, 1, 1, 1) + phases) % 6
+    return as_levels(highest - chroma * torch.minimum(turned, 4 - turned).clamp_(0, 1))
+
+
+def _autocontrast(images: Tensor, _: Tensor) -> Tensor:
+    lowest, highest = images.amin(dim=(2, 3), keepdim=True), images.amax(dim=(2, 3), keepdim=True)
+    stretched = as_levels((images - lowest) * (255 / (highest - lowest).clamp_(min=1)))
+    return torch.where(highest > lowest, stretched, images)
+
+
+def _equalize(images: Tensor, _: Tensor) -> Tensor:
+    levels = images.flatten(2).long()
+    counts = levels.new_zeros(*images.shape[:2], 256)
+    counts.scatter_add_(2, levels, levels.new_ones(()).expand_as(levels))
+    below = counts.cumsum(dim=2) - counts
+    step = below.gather(2, levels.amax(dim=2, keepdim=True)) // 255
+    tables = ((below + step // 2) // step.clamp(min=1)).clamp_(max=255)
+    tables = torch.where(step > 0, tables, torch.arange(256, device=images.device))
+    return _lookup(images, tables.to(torch.uint8))
+
+
+_EDITS: dict[str, Callable[..., Tensor]] = {
+    "warp": _warp,
+    "recolor": _recolor,
+    "lookup": _lookup,
+    "contrast": _contrast,
+    "sharpness": _sharpness,
+    "hue": _hue,
+    "autocontrast": _autocontrast,
+    "equalize": _equalize,
+}
