@@ -19,7 +19,7 @@ EnumAsValue = BeforeValidator(lambda value: value.value if isinstance(value, enu
 Finite = Annotated[float, AllowInfNan(False)]
 Level = Annotated[int, Ge(0), Le(255)]
 Fill = Level | tuple[Level] | tuple[Level, Level, Level] | None
-Size = PositiveCount | tuple[PositiveCount] | tuple[PositiveCount, PositiveCount]
+Size = PositiveCount | tuple[PositiveCount, ...]
 Interpolation = Annotated[Literal["nearest", "bilinear"], EnumAsValue]
 
 
@@ -66,6 +66,8 @@ def per_channel(name: str, value: T | tuple[T, ...], channels: int) -> tuple[T, 
 
 
 def as_size(size: int | tuple[int, ...]) -> tuple[int, int]:
+    if isinstance(size, tuple) and len(size) not in (1, 2):
+        raise ArgumentError("size", f"should be one length or (height, width), got {size}.")
     return (size, size) if isinstance(size, int) else (size[0], size[-1])
 
 

@@ -1,16 +1,24 @@
 """Crops and flips. A crop can take the flip that follows it into the same pass."""
 
+import functools
 from abc import ABC, abstractmethod
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
 
-from lightning_reg.arguments import Count, Positive, Probability, checked
+from lightning_reg.arguments import ArgumentError, Count, Positive, Probability, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import Fill, Interpolation, Size, Transform, as_range, as_size, per_channel
-from lightning_reg.augment.primitives.plans import Array, PaddingMode, Windows
+from lightning_reg.augment.primitives.plans import Array, Windows
 
-Padding = Count | tuple[Count] | tuple[Count, Count] | tuple[Count, Count, Count, Count] | None
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+
+
+@functools.lru_cache(maxsize=64)
+def _padded(length: int, before: int = 0, after: int = 0, mode: PaddingMode = "constant") -> Array:
+    """The index that each place of a padded axis shows, or -1 for the fill."""
+    return np.pad(np.arange(1, length + 1), (before, after), mode) - 1
 
 
 class RandomHorizontalFlip(Transform):
@@ -24,7 +32,10 @@ class RandomHorizontalFlip(Transform):
 
     def __call__(self, images: Tensor) -> Tensor:
         self._check(images)
-        return primitives.for_batch(images).flip(images, self.flips(len(images)))
+        count, channels, height, width = images.shape
+        corners = np.zeros((count, 2), np.int64)
+        whole = Windows(corners, (height, width), _padded(height), _padded(width), 0, (0,) * channels)
+        return primitives.for_batch(images).crop(images, whole, self.flips(count))
 
     def flips(self, count: int) -> Array:
         """Draw which of `count` images to mirror."""
@@ -53,11 +64,13 @@ class RandomCrop(Crop):
     def __init__(
         self,
         size: Size,
-        padding: Padding = None,
+        padding: Count | tuple[Count, ...] | None = None,
         pad_if_needed: bool = False,
         fill: Fill = 0,
         padding_mode: PaddingMode = "constant",
     ) -> None:
+        if isinstance(padding, tuple) and len(padding) not in (1, 2, 4):
+            raise ArgumentError("padding", f"should be 1, 2 or 4 widths, got {padding}.")
         self.size = as_size(size)
         self.padding = padding
         self.pad_if_needed = pad_if_needed
@@ -76,12 +89,13 @@ class RandomCrop(Crop):
                 f"padding={self.padding}. Choose a smaller size, or set pad_if_needed=True."
             )
         # What is missing is added on both sides, so that the image can land anywhere in the window.
-        rows, columns = max(0, -spare_rows), max(0, -spare_columns)
-        padding = (top + rows, bottom + rows, left + columns, right + columns)
+        short, narrow = max(0, -spare_rows), max(0, -spare_columns)
+        rows = _padded(height, top + short, bottom + short, self.padding_mode)
+        columns = _padded(width, left + narrow, right + narrow, self.padding_mode)
         places = (abs(spare_rows) + 1, abs(spare_columns) + 1)
         corners = (draws.generator().random((count, 2)) * places).astype(np.int64)
         fill = per_channel("fill", self.fill or 0, channels)
-        windows = Windows(corners, self.size, padding, self.padding_mode, fill)
+        windows = Windows(corners, self.size, rows, columns, left + narrow, fill)
         return primitives.for_batch(images).crop(images, windows, self._flips(flip, count))
 
 

@@ -1,5 +1,7 @@
 """Random draws that several transforms share. All derive from torch's default CPU generator."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -31,7 +33,7 @@ def boxes(
     """
     shape = (len(sizes), BOX_ATTEMPTS)
     area = rng.uniform(*scale, shape) * sizes.prod(axis=1, keepdims=True)
-    aspect = np.exp(rng.uniform(*np.log(ratio), shape))
+    aspect = np.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1]), shape))
     heights, widths = np.rint(np.sqrt([area / aspect, area * aspect])).astype(np.int64)
     room = sizes - margin
     fits = (heights > 0) & (widths > 0) & (heights <= room[:, :1]) & (widths <= room[:, 1:])

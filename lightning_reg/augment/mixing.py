@@ -12,7 +12,7 @@ from lightning_reg.arguments import ArgumentError, NonNegative, Positive, Positi
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import Transform
 from lightning_reg.augment.normalize import Normalize
-from lightning_reg.augment.primitives.plans import Array, Mixing
+from lightning_reg.augment.primitives.plans import Mixing, Scaling
 from lightning_reg.functional.targets import soft_targets
 
 Inputs = TypeVar("Inputs", bound=Tensor | Sequence[Tensor])
@@ -51,7 +51,7 @@ class RandomMix(Transform):
         space = self._space(inputs)
         in_space, elsewhere = self._draw(len(targets), space)
 
-        def mix(batch: Tensor, scaling: Any = None) -> Tensor:
+        def mix(batch: Tensor, scaling: Scaling | None = None) -> Tensor:
             mixing = in_space if batch.shape[2:] == space else elsewhere
             if scaling:
                 return primitives.for_batch(batch).normalize(batch, scaling, mixing)
@@ -63,9 +63,9 @@ class RandomMix(Transform):
             return primitives.for_batch(batch).mix(batch, mixing)
 
         mixed: Any = list(map(mix, inputs, scalings))
-        return (mixed[0] if isinstance(x, Tensor) else tuple(mixed) if isinstance(x, tuple) else mixed), mix(
-            targets
-        )
+        if isinstance(x, tuple):
+            mixed = tuple(mixed)
+        return (mixed[0] if isinstance(x, Tensor) else mixed), mix(targets)
 
     def _targets(self, inputs: Sequence[Any], y: Any) -> Tensor:
         name = type(self).__name__
@@ -111,16 +111,14 @@ class RandomMix(Transform):
             weights = rng.beta(self.mixup_alpha, self.mixup_alpha, count) * ((chance < self.p) & ~cut)
         if not space:
             return Mixing(shift, weights), Mixing(shift, weights)
-        boxes = self._boxes(rng, count, space) * cut[:, None, None]
-        shares = (boxes[..., 1] - boxes[..., 0]).prod(axis=1) / math.prod(space)
-        return Mixing(shift, weights, boxes), Mixing(shift, shares if weights is None else shares + weights)
-
-    def _boxes(self, rng: np.random.Generator, count: int, space: tuple[int, ...]) -> Array:
-        """Boxes of the input's proportions with a Beta share of its volume, clipped at its edges."""
-        sides = rng.beta(self.cutmix_alpha, self.cutmix_alpha, (count, 1)) ** (1 / len(space))
-        reach = (sides * space / 2).astype(np.int64)
-        centres = (rng.random(reach.shape) * space).astype(np.int64)
-        return np.stack([np.maximum(centres - reach, 0), np.minimum(centres + reach, space)], axis=2)
+        # Boxes have the input's proportions and a Beta share of its volume, and are clipped at its edges.
+        lengths = np.array(space)[:, None]
+        sides = rng.beta(self.cutmix_alpha, self.cutmix_alpha, count) ** (1 / len(space)) * cut
+        reach = (sides / 2 * lengths).astype(np.int64)
+        centres = (rng.random(reach.shape) * lengths).astype(np.int64)
+        boxes = np.array([np.maximum(centres - reach, 0), np.minimum(centres + reach, lengths)])
+        shares = (boxes[1] - boxes[0]).prod(axis=0) / math.prod(space)
+        return Mixing(shift, weights, boxes.T), Mixing(shift, shares if weights is None else shares + weights)
 
 
 class MixUp(RandomMix):

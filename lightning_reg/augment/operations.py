@@ -1,13 +1,13 @@
 """The named operations of the published policies, as parameters for the primitives' edits."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_reg.augment.base import Fill, per_channel
-from lightning_reg.augment.primitives.plans import LUMA, Array
+from lightning_reg.augment.primitives.plans import Array
 
-_LEVELS = np.arange(256)
+_NUDGE = 2e-4  # of a pixel: above the error of float32, below any step of a shear
 
 
 class Canvas(NamedTuple):
@@ -26,58 +26,51 @@ class Operation(NamedTuple):
 
     edit: str
     parameters: Array
-    options: tuple[Any, ...] = ()
+    fill: tuple[int, ...] = ()
 
 
 def operation(name: str, magnitudes: Array, canvas: Canvas) -> Operation | None:
     """Translate an operation, named and measured as in torchvision. None if it changes nothing."""
     colour = canvas.channels == 3
-    identity = np.eye(canvas.channels, canvas.channels + 1)
-    factors = 1 + magnitudes
     match name:
         case "ShearX" | "ShearY" | "TranslateX" | "TranslateY" | "Rotate":
             return _warp(name, magnitudes, canvas)
-        case "Brightness":
-            return Operation("recolor", factors[:, None, None] * identity)
-        case "Color" if colour:
-            return Operation("recolor", identity + magnitudes[:, None, None] * (identity - (*LUMA, 0)))
-        case "Hue" if colour:
-            return Operation("hue", magnitudes)
-        case "Contrast" | "Sharpness":
-            return Operation(name.lower(), factors)
+        case "Brightness" | "Contrast" | "Sharpness":
+            return Operation(name.lower(), 1 + magnitudes)
+        case "Color":
+            return Operation("saturation", 1 + magnitudes) if colour else None
+        case "Hue":
+            return Operation("hue", magnitudes) if colour else None
         case "AutoContrast" | "Equalize":
             return Operation(name.lower(), magnitudes)
         case "Posterize":
-            dropped = 8 - np.rint(magnitudes).astype(np.int64)[:, None]
-            return _lookup(_LEVELS >> dropped << dropped)
+            return Operation("posterize", (256 - 2 ** (8 - np.rint(magnitudes))).astype(np.uint8))
         case "Solarize":
-            return _lookup(np.where(255 * magnitudes[:, None] <= _LEVELS, 255 - _LEVELS, _LEVELS))
+            return Operation("solarize", np.ceil((255 * magnitudes).round(6)).astype(np.uint8))
         case "Invert":
-            return _lookup(np.tile(255 - _LEVELS, (len(magnitudes), 1)))
-        case "Identity" | "Color" | "Hue":
+            return Operation("solarize", np.zeros(len(magnitudes), np.uint8))
+        case "Identity":
             return None
     raise ValueError(f"Unknown operation {name!r}.")
 
 
-def _lookup(tables: Array) -> Operation:
-    return Operation("lookup", tables.astype(np.uint8))
-
-
 def _warp(name: str, magnitudes: Array, canvas: Canvas) -> Operation:
     matrices = np.tile(np.eye(2, 3), (len(magnitudes), 1, 1))
-    axis, interpolation = int(name.endswith("Y")), canvas.interpolation
-    center = (0.0, 0.0)  # shears hold the top left corner still
+    axis, edit = int(name.endswith("Y")), canvas.interpolation
     if name == "Rotate":
         cos, sin = np.cos(np.radians(magnitudes)), np.sin(np.radians(magnitudes))
         matrices[:, :, :2] = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
-        center = canvas.center or (canvas.width / 2, canvas.height / 2)
+        # Pixel 0 has its middle at 0.5.
+        pivot = np.subtract(canvas.center or (canvas.width / 2, canvas.height / 2), 0.5)
+        matrices[:, :, 2] = pivot - matrices[:, :, :2] @ pivot
     elif name.startswith("Shear"):
         matrices[:, axis, 1 - axis] = magnitudes
+        matrices[:, axis, 2] = magnitudes / 2  # the top left corner stays still
+        if (name, edit) == ("ShearX", "nearest"):
+            edit = "slide"
     else:
-        matrices[:, axis, 2] = -np.trunc(magnitudes)
-        interpolation = "nearest"  # whole pixels need none
-    pivot = np.subtract(center, 0.5)  # pixel 0 has its middle at 0.5
-    matrices[:, :, 2] += pivot - matrices[:, :, :2] @ pivot
-    return Operation(
-        "warp", matrices, (interpolation, per_channel("fill", canvas.fill or 0, canvas.channels))
-    )
+        matrices[:, axis, 2] = -np.trunc(magnitudes.round(6))
+        edit = "slide"  # whole pixels need no interpolation
+    # Whole lines can land halfway between two pixels. The nudge makes every device choose the same one.
+    matrices[:, :, 2] += _NUDGE
+    return Operation(edit, matrices, per_channel("fill", canvas.fill or 0, canvas.channels))

@@ -20,7 +20,7 @@ HueShift = Annotated[float, Ge(-0.5), Le(0.5)]
 
 def _steps(name: str, rows: Array, magnitudes: Array, canvas: Canvas) -> list[Step]:
     found = operation(name, magnitudes, canvas) if len(rows) else None
-    return [] if found is None else [Step(found.edit, rows.tolist(), found.parameters, found.options)]
+    return [] if found is None else [Step(found.edit, rows, found.parameters, found.fill)]
 
 
 class RandomRotation(Transform):

@@ -1,6 +1,7 @@
 """The published policies that pick among named operations."""
 
-from typing import Annotated, Literal
+import functools
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from annotated_types import Ge, Le
@@ -9,7 +10,7 @@ from torch import Tensor
 from lightning_reg.arguments import ArgumentError, Count, Positive, PositiveCount, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import EnumAsValue, Fill, Interpolation, Transform
-from lightning_reg.augment.menu import Menu, Scale, cached_menu
+from lightning_reg.augment.menu import Menu, Scale
 from lightning_reg.augment.operations import Canvas
 
 Bins = Annotated[int, Ge(2)]
@@ -21,31 +22,41 @@ _NAMES = ("Identity", *_BASIC, "AutoContrast", "Equalize", *_ENHANCING, "Invert"
 _WITHOUT_INVERT = len(_NAMES) - 1
 
 
+class _Ranges(NamedTuple):
+    """The strongest magnitudes of a policy. The defaults are AutoAugment's and RandAugment's."""
+
+    shear: float = 0.3
+    shift_share: float = 150 / 331
+    shift_pixels: float = 0
+    degrees: float = 30
+    enhance: float = 0.9
+    bits: tuple[int, int] = (8, 4)  # from the weakest
+
+
+@functools.lru_cache(maxsize=32)
+def _menu(ranges: _Ranges, bins: int, canvas: Canvas) -> Menu:
+    scales = {
+        "ShearX": (0, ranges.shear, True),
+        "ShearY": (0, ranges.shear, True),
+        "TranslateX": (0, ranges.shift_pixels + ranges.shift_share * canvas.width, True),
+        "TranslateY": (0, ranges.shift_pixels + ranges.shift_share * canvas.height, True),
+        "Rotate": (0, ranges.degrees, True),
+        "Posterize": (*ranges.bits, False),
+        "Solarize": (1, 0, False),
+    } | dict.fromkeys(_ENHANCING, (0, ranges.enhance, True))
+    return Menu([Scale(name, *scales.get(name, ())) for name in _NAMES], bins, canvas)
+
+
 class _Policy(Transform):
     stage = "pixels"
     interpolation: str
     fill: Fill
-
-    # The strongest magnitudes of AutoAugment and RandAugment.
-    _shear, _degrees, _enhance, _bits = 0.3, 30.0, 0.9, (8, 4)
-
-    def _shift(self, length: int) -> float:
-        return 150 / 331 * length
+    _ranges = _Ranges()
 
     def _menu(self, images: Tensor, bins: int) -> Menu:
         self._check(images)
         _, channels, height, width = images.shape
-        ranges = {
-            "ShearX": (0, self._shear, True),
-            "ShearY": (0, self._shear, True),
-            "TranslateX": (0, self._shift(width), True),
-            "TranslateY": (0, self._shift(height), True),
-            "Rotate": (0, self._degrees, True),
-            "Posterize": (*self._bits, False),
-            "Solarize": (1, 0, False),
-        } | dict.fromkeys(_ENHANCING, (0, self._enhance, True))
-        scales = tuple(Scale(name, *ranges.get(name, ())) for name in _NAMES)
-        return cached_menu(scales, bins, Canvas(channels, height, width, self.interpolation, self.fill))
+        return _menu(self._ranges, bins, Canvas(channels, height, width, self.interpolation, self.fill))
 
 
 class RandAugment(_Policy):
@@ -79,7 +90,7 @@ class RandAugment(_Policy):
 class TrivialAugmentWide(_Policy):
     """Apply one of 14 operations at a random magnitude from a wide range (Müller and Hutter, 2021)."""
 
-    _shear, _degrees, _enhance, _bits = 0.99, 135.0, 0.99, (8, 2)
+    _ranges = _Ranges(shear=0.99, shift_share=0, shift_pixels=32, degrees=135, enhance=0.99, bits=(8, 2))
 
     @checked
     def __init__(
@@ -88,9 +99,6 @@ class TrivialAugmentWide(_Policy):
         self.num_magnitude_bins = num_magnitude_bins
         self.interpolation = interpolation
         self.fill = fill
-
-    def _shift(self, length: int) -> float:
-        return 32
 
     def __call__(self, images: Tensor) -> Tensor:
         menu, rng = self._menu(images, self.num_magnitude_bins), draws.generator()
@@ -131,7 +139,7 @@ class AugMix(_Policy):
     A chain has `chain_depth` operations, or one to three if that is -1.
     """
 
-    _bits = (4, 0)
+    _ranges = _Ranges(shift_share=1 / 3, bits=(4, 0))
 
     @checked
     def __init__(
@@ -151,9 +159,6 @@ class AugMix(_Policy):
         self.all_ops = all_ops
         self.interpolation = interpolation
         self.fill = fill
-
-    def _shift(self, length: int) -> float:
-        return length / 3
 
     def __call__(self, images: Tensor) -> Tensor:
         menu, rng = self._menu(images, 10), draws.generator()

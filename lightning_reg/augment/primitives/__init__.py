@@ -1,4 +1,4 @@
-"""The work on pixels, once for the CPU (OpenCV and NumPy) and once for any device (torch).
+"""The work on pixels, once for the CPU (Numba and OpenCV) and once for any device (torch).
 
 Primitives draw nothing and check nothing. They never write to their input, and return new tensors.
 """
@@ -15,11 +15,8 @@ from lightning_reg.augment.primitives.plans import Array, Mixing, Noise, Scaling
 class Primitives(Protocol):
     """Images are uint8 N×C×H×W and come back channels-last. Boxes are N×4 (top, left, height, width)."""
 
-    def flip(self, images: Tensor, flips: Array) -> Tensor:
-        """Mirror the images where `flips` is true."""
-
     def crop(self, images: Tensor, windows: Windows, flips: Array) -> Tensor:
-        """Pad, cut out the windows, and mirror."""
+        """Cut out the windows, and mirror."""
 
     def resized_crop(
         self,

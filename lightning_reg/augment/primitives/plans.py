@@ -1,12 +1,10 @@
 """The per-sample parameters that policies draw on the host and primitives apply."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 # Pillow's smoothing kernel is ones with a 5 in the middle, over 13: this much of a 3×3 mean, plus the pixel.
@@ -18,29 +16,29 @@ class Windows(NamedTuple):
 
     corners: Array  # N×2 (top, left) in the padded image
     size: tuple[int, int]
-    padding: tuple[int, int, int, int]  # top, bottom, left, right
-    mode: PaddingMode
+    rows: Array  # the image's row that each padded row shows, or -1 for the fill
+    columns: Array
+    margin: int  # the padded column at which the image itself starts
     fill: tuple[int, ...]
 
 
 class Step(NamedTuple):
     """One edit of some images of a batch. Each of `rows` has its own entry in `parameters`.
 
-    | edit         | parameter                                      | options             |
-    | warp         | 2×3 matrix from output (x, y) to input (x, y)  | interpolation, fill |
-    | recolor      | C×(C+1) affine matrix on a pixel's channels    |                     |
-    | lookup       | uint8 table of 256 levels                      |                     |
-    | contrast     | factor                                         |                     |
-    | sharpness    | factor                                         |                     |
-    | hue          | shift in turns                                 |                     |
-    | autocontrast | unused                                         |                     |
-    | equalize     | unused                                         |                     |
+    | Edit                                        | Parameter                                            |
+    | nearest, bilinear                           | 2×3 matrix from output (x, y) to input (x, y)        |
+    | slide                                       | the same, for a nearest warp that keeps lines whole  |
+    | brightness, contrast, saturation, sharpness | factor                                               |
+    | hue                                         | shift in turns                                       |
+    | posterize                                   | uint8 mask of the bits that stay                     |
+    | solarize                                    | lowest uint8 level that is inverted                  |
+    | autocontrast, equalize                      | unused                                               |
     """
 
     edit: str
-    rows: list[int]
-    parameters: Sequence[Any] | Array
-    options: tuple[Any, ...] = ()
+    rows: Array
+    parameters: Array
+    fill: tuple[int, ...] = ()  # of a warp, for each channel
 
 
 class Mixing(NamedTuple):

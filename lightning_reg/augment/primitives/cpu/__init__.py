@@ -1,6 +1,6 @@
-"""The primitives on the CPU: one OpenCV call for each image, on channels-last memory."""
+"""The primitives on the CPU: compiled loops and OpenCV, on channels-last memory."""
 
-from lightning_reg.augment.primitives.cpu.crops import crop, flip, resize_into, resized_crop
+from lightning_reg.augment.primitives.cpu.crops import crop, resize_into, resized_crop
 from lightning_reg.augment.primitives.cpu.edits import edit
 from lightning_reg.augment.primitives.cpu.mixing import mix, normalize, weighted_sum
 from lightning_reg.augment.primitives.cpu.noise import add_noise, erase
@@ -10,7 +10,6 @@ __all__ = [
     "crop",
     "edit",
     "erase",
-    "flip",
     "mix",
     "normalize",
     "resize_into",

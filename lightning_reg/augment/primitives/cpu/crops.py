@@ -5,39 +5,60 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_reg.augment.primitives.cpu.memory import as_batch, empty, pixels
+from lightning_reg.augment.primitives.cpu.compiled import compiled
+from lightning_reg.augment.primitives.cpu.memory import as_batch, empty, lines, pixels
 from lightning_reg.augment.primitives.plans import Array, Windows
-
-_BORDERS = {
-    "constant": cv2.BORDER_CONSTANT,
-    "edge": cv2.BORDER_REPLICATE,
-    "reflect": cv2.BORDER_REFLECT_101,
-    "symmetric": cv2.BORDER_REFLECT,
-}
-
-
-def flip(images: Tensor, flips: Array) -> Tensor:
-    source = pixels(images)
-    out = empty(source.shape, np.uint8)
-    for image, target, flipped in zip(source, out, flips.tolist(), strict=True):
-        _copy(image, target, flipped)
-    return as_batch(out)
 
 
 def crop(images: Tensor, windows: Windows, flips: Array) -> Tensor:
     source = pixels(images)
-    count, rows, columns, channels = source.shape
-    (height, width), (above, below, before, after) = windows.size, windows.padding
-    out = empty((count, height, width, channels), np.uint8)
-    canvas = np.empty((above + rows + below, before + columns + after, channels), np.uint8)
-    border, padded = _BORDERS[windows.mode], any(windows.padding)
-    for image, target, (top, left), flipped in zip(
-        source, out, windows.corners.tolist(), flips.tolist(), strict=True
-    ):
-        if padded:
-            cv2.copyMakeBorder(image, above, below, before, after, border, canvas, windows.fill)
-        _copy((canvas if padded else image)[top : top + height, left : left + width], target, flipped)
+    out = empty((len(source), *windows.size, source.shape[3]), np.uint8)
+    rows, columns = windows.rows, windows.columns
+    _crop(lines(source), lines(out), windows.corners, flips, rows, columns, windows.margin, windows.fill)
     return as_batch(out)
+
+
+@compiled
+def _crop(
+    images: Array,
+    out: Array,
+    corners: Array,
+    flips: Array,
+    rows: Array,
+    columns: Array,
+    margin: int,
+    fill: tuple[int, ...],
+) -> None:
+    step = len(fill)
+    width = out.shape[2] // step
+    # One padded line at a time, from which the window is a plain copy.
+    padded = np.empty(len(columns) * step, np.uint8)
+    for i in range(len(images)):
+        top, left = corners[i, 0], corners[i, 1]
+        start, stop = max(left, margin), min(left + width, margin + images.shape[2] // step)
+        window, inner = padded[left * step :], padded[start * step : stop * step]
+        for y in range(out.shape[1]):
+            row, target = rows[top + y], out[i, y]
+            line = images[i, max(row, 0)]
+            visible = line[(start - margin) * step :]
+            for at in range(len(inner)):
+                inner[at] = visible[at]
+            x = left
+            while x < left + width:
+                if row >= 0 and start <= x < stop:
+                    x = stop
+                    continue
+                for channel in range(step):
+                    shows = row >= 0 and columns[x] >= 0
+                    padded[x * step + channel] = line[columns[x] * step + channel] if shows else fill[channel]
+                x += 1
+            if flips[i]:
+                for x in range(width):
+                    for channel in range(step):
+                        target[step * x + channel] = window[np.uint64(step * (width - 1 - x) + channel)]
+            else:
+                for at in range(len(target)):
+                    target[at] = window[at]
 
 
 def resized_crop(
@@ -69,10 +90,3 @@ def resize_into(image: Array, out: Array, interpolation: str = "bilinear", antia
         dense = as_batch(np.array(image[None], order="C"))
         resized = F.interpolate(dense, (height, width), mode="bilinear", antialias=True)
         out[...] = resized.numpy()[0].transpose(1, 2, 0)
-
-
-def _copy(image: Array, out: Array, flipped: bool) -> None:
-    if flipped:
-        cv2.flip(image, 1, out)
-    else:
-        out[...] = image

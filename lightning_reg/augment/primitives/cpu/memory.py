@@ -71,6 +71,12 @@ def copy_of_pixels(images: Tensor) -> Array:
     return out
 
 
+def lines(array: Array) -> Array:
+    """An N×H×W×C array as N×H×(W·C), the form that the compiled loops take."""
+    count, height, width, channels = array.shape
+    return array.reshape(count, height, width * channels)
+
+
 def as_batch(array: Array) -> Tensor:
     """An N×H×W×C array as a channels-last N×C×H×W tensor."""
     return torch.from_numpy(array.transpose(0, 3, 1, 2))

@@ -5,71 +5,87 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 import torch
+from numpy import float32, uint64
 from torch import Tensor
 
 from lightning_reg.augment.primitives import device
-from lightning_reg.augment.primitives.cpu.memory import as_batch, empty, empty_like, pixels, raw
+from lightning_reg.augment.primitives.cpu.compiled import compiled
+from lightning_reg.augment.primitives.cpu.memory import as_batch, empty, pixels
 from lightning_reg.augment.primitives.plans import Array, Mixing, Scaling
 
-_CACHE_BYTES = 2**18
+_UNMIXED = Mixing(0, None)
+_UNSCALED = Scaling(np.ones(1), np.zeros(1))
 
 
 def normalize(images: Tensor, scaling: Scaling, mixing: Mixing | None = None) -> Tensor:
-    source = pixels(images)
-    count, height, width, channels = source.shape
-    out = empty(source.shape, np.float32)
-    matrix = np.column_stack([np.diag(scaling.gain), scaling.offset])
-    # Scaling commutes with mixing. So the levels are mixed into a few images that stay in the cache,
-    # and the large output is written once.
-    chunk = max(1, _CACHE_BYTES // (4 * height * width * channels))
-    levels = np.empty((min(chunk, count), height, width, channels), np.float32)
-    for start in range(0, count, chunk):
-        part = levels[: count - start]
-        if mixing is None or mixing.weights is None:
-            part[...] = source[start : start + chunk]
-        else:
-            weights = mixing.weights[start : start + chunk].tolist()
-            for row, (target, weight) in enumerate(zip(part, weights, strict=True), start):
-                partner = source[(row + mixing.shift) % count]
-                cv2.addWeighted(source[row], 1 - weight, partner, weight, 0, target, cv2.CV_32F)
-        if mixing is not None and mixing.boxes is not None:
-            boxes = mixing.boxes[start : start + chunk]
-            _paste(source.transpose(0, 3, 1, 2), part.transpose(0, 3, 1, 2), boxes, start + mixing.shift)
-        tall = (-1, width, channels)
-        cv2.transform(part.reshape(tall), matrix, out[start : start + chunk].reshape(tall))
-    return as_batch(out)
+    return as_batch(_mix_array(pixels(images), True, mixing or _UNMIXED, scaling))
 
 
 def mix(batch: Tensor, mixing: Mixing) -> Tensor:
-    shift, weights, boxes = mixing
-    if weights is None:
-        out = empty_like(batch).copy_(batch)
-    elif batch.is_floating_point():
-        out = empty_like(batch)
-        shares = torch.from_numpy(weights.reshape(-1, *[1] * (batch.ndim - 1))).to(batch.dtype)
-        # Two slices stand for the rolled batch, which is never made.
-        split = len(batch) - shift
-        torch.lerp(batch[:split], batch[shift:], shares[:split], out=out[:split])
-        torch.lerp(batch[split:], batch[:shift], shares[split:], out=out[split:])
-    else:
-        out = device.mix(batch, Mixing(shift, weights))
+    """Dense float32 takes one pass. The torch implementation serves all other batches."""
+    if batch.dtype == torch.float32 and 1 < batch.ndim <= 5 and batch.numel():
+        array = batch.numpy()
+        if array.flags.c_contiguous:
+            return torch.from_numpy(_mix_array(array, False, mixing, _UNSCALED))
+        array = array.transpose(0, *range(2, batch.ndim), 1)
+        if array.flags.c_contiguous:
+            mixed = _mix_array(array, True, mixing, _UNSCALED)
+            return torch.from_numpy(mixed.transpose(0, -1, *range(1, batch.ndim - 1)))
+    return device.mix(batch, mixing)
+
+
+def _mix_array(source: Array, channels_last: bool, mixing: Mixing, scaling: Scaling) -> Array:
+    """Describe a dense batch as N × planes × depth × height × line, whatever its rank and layout."""
+    count, (shift, weights, boxes) = len(source), mixing
+    out = empty(source.shape, float32)
+    planes, step = (1, source.shape[-1]) if channels_last else (source.shape[1], 1)
+    *outer, width = (source.shape[1:-1] if channels_last else source.shape[2:]) or (1,)
+    depth, height = (1, 1, *outer)[-2:]
+    spans = np.zeros((count, 3, 2), np.int64)
     if boxes is not None:
-        _paste(raw(batch), raw(out), boxes, shift)
+        spans[:, :, 1] = 1
+        spans[:, -boxes.shape[1] :] = boxes
+    shape = (count, planes, depth, height, width * step)
+    weights = np.zeros(count) if weights is None else weights
+    _mix(source.reshape(shape), out.reshape(shape), shift, weights, spans, step, *scaling)
     return out
 
 
-def _paste(source: Array, out: Array, boxes: Array, shift: int) -> None:
-    for row, spans in enumerate(boxes.tolist()):
-        if spans[0][0] < spans[0][1]:
-            box = [slice(*span) for span in spans]
-            out[row, :, *box] = source[(row + shift) % len(source), :, *box]
+@compiled
+def _mix(
+    source: Array, out: Array, shift: int, weights: Array, spans: Array, step: int, gain: Array, offset: Array
+) -> None:
+    count, planes, depth, height, length = source.shape
+    # The channels' values are repeated over a block that holds a line, whole pixels and whole vectors.
+    block = (length // 192 + 2) * 192
+    gains, offsets = np.empty(block, float32), np.empty(block, float32)
+    for at in range(block):
+        gains[at], offsets[at] = gain[at % len(gain)], offset[at % len(gain)]
+    for i in range(count):
+        own, other, target = source[i].ravel(), source[(i + shift) % count].ravel(), out[i].ravel()
+        weight = float32(weights[i])
+        for first in range(0, len(own), block):
+            for at in range(min(block, len(own) - first)):
+                place = uint64(first + at)
+                value = float32(own[place])
+                if weight:  # an unmixed sample need not read its partner
+                    value += weight * (float32(other[place]) - value)
+                target[place] = value * gains[at] + offsets[at]
+        left, right = spans[i, 2, 0] * step, spans[i, 2, 1] * step
+        for plane in range(planes):
+            for z in range(spans[i, 0, 0], spans[i, 0, 1]):
+                for y in range(spans[i, 1, 0], spans[i, 1, 1]):
+                    first = ((plane * depth + z) * height + y) * length + left
+                    for at in range(right - left):
+                        place = uint64(first + at)
+                        target[place] = float32(other[place]) * gains[at] + offsets[at]
 
 
 def weighted_sum(batches: Sequence[Tensor], weights: Array) -> Tensor:
     sources = [pixels(batch) for batch in batches]
     out = empty(sources[0].shape, np.uint8)
-    terms = np.empty((len(sources), *out.shape[1:]), np.float32)
-    for target, shares, *images in zip(out, weights.astype(np.float32), *sources, strict=True):
+    terms = np.empty((len(sources), *out.shape[1:]), float32)
+    for target, shares, *images in zip(out, weights.astype(float32), *sources, strict=True):
         for term, image in zip(terms, images, strict=True):
             term[...] = image
         cv2.convertScaleAbs((shares @ terms.reshape(len(terms), -1)).reshape(target.shape), target)

@@ -37,10 +37,10 @@ def erase(images: Tensor, boxes: Array, value: tuple[float, ...] | Noise) -> Ten
         values = torch.from_numpy(_values(value, 0, channels * int(boxes[:, 2] @ boxes[:, 3])))
     else:
         # A whole row of the value lets NumPy copy runs, not single pixels.
-        values = torch.tensor(value * images.shape[3], device="cpu")
+        values = torch.from_numpy(np.full((images.shape[3], channels), value))
     targets, stream = raw(out).transpose(0, 2, 3, 1), raw(values.to(out.dtype)).reshape(-1, channels)
-    for row in boxes[:, 2].nonzero()[0].tolist():
-        top, left, height, width = boxes[row].tolist()
+    rows = boxes[:, 2].nonzero()[0]
+    for row, (top, left, height, width) in zip(rows.tolist(), boxes[rows].tolist(), strict=True):
         if isinstance(value, Noise):
             patch, stream = (
                 stream[: height * width].reshape(height, width, channels),

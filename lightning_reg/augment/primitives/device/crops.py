@@ -1,5 +1,7 @@
 """Crops and flips."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,27 +10,20 @@ from lightning_reg.augment.primitives.device.tensors import as_levels, channels_
 from lightning_reg.augment.primitives.plans import Array, Windows
 
 
-def flip(images: Tensor, flips: Array) -> Tensor:
-    return channels_last(torch.where(per_sample(flips, images), images.flip(3), images))
-
-
 def crop(images: Tensor, windows: Windows, flips: Array) -> Tensor:
-    # Only the indices are padded, with -1 where the fill shows.
-    def indices(axis: int) -> Array:
-        padding = windows.padding[2 * axis : 2 * axis + 2]
-        counted = np.arange(1, images.shape[2 + axis] + 1)
-        padded = np.pad(counted, padding, windows.mode) - 1
-        return padded[windows.corners[:, axis, None] + np.arange(windows.size[axis])]
-
-    return _gather(images, indices(0), indices(1), flips, windows.fill)
+    rows = windows.rows[windows.corners[:, :1] + np.arange(windows.size[0])]
+    columns = windows.columns[windows.corners[:, 1:] + np.arange(windows.size[1])]
+    return _gather(images, rows, columns, flips, windows.fill)
 
 
 def resized_crop(
     images: Tensor, boxes: Array, flips: Array, size: tuple[int, int], interpolation: str, antialias: bool
 ) -> Tensor:
     if interpolation == "nearest":
+        # In OpenCV's arithmetic, so that the same pixel is chosen where the result is a whole number.
+        reductions = 1 / (size / boxes[:, 2:])
         rows, columns = (
-            boxes[:, axis, None] + np.arange(size[axis]) * boxes[:, 2 + axis, None] // size[axis]
+            boxes[:, axis, None] + (np.arange(size[axis]) * reductions[:, axis, None]).astype(np.int64)
             for axis in (0, 1)
         )
         return _gather(images, rows, columns, flips, (0,))
@@ -37,9 +32,11 @@ def resized_crop(
         _filter(starts[:, axis], lengths[:, axis], images.shape[2 + axis], size[axis], antialias)
         for axis in (0, 1)
     )
-    with torch.autocast(images.device.type if images.is_cuda else "cpu", enabled=False):
+    across = torch.where(per_sample(flips, across), across.flip(1), across)
+    kind = images.device.type
+    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
         resized = down[:, None] @ images.float() @ across.mT[:, None]
-    return flip(as_levels(resized), flips)
+    return channels_last(as_levels(resized))
 
 
 def _gather(images: Tensor, rows: Array, columns: Array, flips: Array, fill: tuple[int, ...]) -> Tensor:

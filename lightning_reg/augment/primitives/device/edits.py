@@ -15,9 +15,13 @@ from lightning_reg.augment.primitives.plans import LUMA, SMOOTHING, Step
 
 def edit(images: Tensor, steps: Sequence[Step]) -> Tensor:
     out = images.clone(memory_format=torch.channels_last)
-    for name, rows, parameters, options in steps:
+    for name, rows, parameters, fill in steps:
         index = upload(rows, out.device)
-        edited = _EDITS[name](out.index_select(0, index), upload(parameters, out.device), *options)
+        group, values = out.index_select(0, index), upload(parameters, out.device)
+        if name in _WARPS:
+            edited = _warp(group, values, _WARPS[name], fill)
+        else:
+            edited = _COLORS[name](group, values.view(-1, 1, 1, 1))
         out.index_copy_(0, index, edited)
     return out
 
@@ -34,31 +38,26 @@ def _warp(images: Tensor, matrices: Tensor, interpolation: str, fill: tuple[int,
     return as_levels(warped + background)
 
 
-def _recolor(images: Tensor, matrices: Tensor) -> Tensor:
-    *gains, out = matrices[..., None, None].unbind(dim=2)
-    for gain, plane in zip(gains, images.split(1, dim=1), strict=True):
-        out = out + gain * plane
-    return as_levels(out)
-
-
-def _lookup(images: Tensor, tables: Tensor) -> Tensor:
-    tables = tables.view(len(images), -1, 256).expand(-1, images.shape[1], -1)
-    return tables.gather(2, images.flatten(2).long()).view(images.shape)
+def _grey(levels: Tensor) -> Tensor:
+    # A grey image broadcasts over the three weights, which sum to 1.
+    return (levels * upload(LUMA, levels.device).view(3, 1, 1)).sum(dim=1, keepdim=True)
 
 
 def _contrast(images: Tensor, factors: Tensor) -> Tensor:
     levels = images.float()
-    # On a grey image the one mean broadcasts over the three weights, which sum to 1.
-    grey = (levels.mean(dim=(2, 3)) * upload(LUMA, images.device)).sum(dim=1)
-    return as_levels(torch.lerp(grey.view(-1, 1, 1, 1), levels, factors.view(-1, 1, 1, 1)))
+    return as_levels(torch.lerp(_grey(levels.mean(dim=(2, 3), keepdim=True)), levels, factors))
+
+
+def _saturation(images: Tensor, factors: Tensor) -> Tensor:
+    levels = images.float()
+    return as_levels(torch.lerp(_grey(levels), levels, factors))
 
 
 def _sharpness(images: Tensor, factors: Tensor) -> Tensor:
     if min(images.shape[2:]) < 3:  # the outermost pixels stay as they are
         return images
     levels = images.float()
-    shares = (1 - factors.view(-1, 1, 1, 1)) * SMOOTHING
-    levels[:, :, 1:-1, 1:-1].lerp_(F.avg_pool2d(levels, 3, stride=1), shares)
+    levels[:, :, 1:-1, 1:-1].lerp_(F.avg_pool2d(levels, 3, stride=1), (1 - factors) * SMOOTHING)
     return as_levels(levels)
 
 
@@ -70,7 +69,7 @@ def _hue(images: Tensor, shifts: Tensor) -> Tensor:
     is_red, is_green, _ = (levels == highest).split(1, dim=1)
     sixths = torch.where(is_red, green - blue, torch.where(is_green, blue - red + 2, red - green + 4))
     phases = upload([5, 3, 1], images.device).view(3, 1, 1)
-    turned = (sixths + 6 * shifts.view(-1, 1, 1, 1) + phases) % 6
+    turned = (sixths + 6 * shifts + phases) % 6
     return as_levels(highest - chroma * torch.minimum(turned, 4 - turned).clamp_(0, 1))
 
 
@@ -88,16 +87,18 @@ def _equalize(images: Tensor, _: Tensor) -> Tensor:
     step = below.gather(2, levels.amax(dim=2, keepdim=True)) // 255
     tables = ((below + step // 2) // step.clamp(min=1)).clamp_(max=255)
     tables = torch.where(step > 0, tables, torch.arange(256, device=images.device))
-    return _lookup(images, tables.to(torch.uint8))
+    return tables.to(torch.uint8).gather(2, levels).view(images.shape)
 
 
-_EDITS: dict[str, Callable[..., Tensor]] = {
-    "warp": _warp,
-    "recolor": _recolor,
-    "lookup": _lookup,
+_WARPS = {"slide": "nearest", "nearest": "nearest", "bilinear": "bilinear"}
+_COLORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "brightness": lambda images, factors: as_levels(images * factors),
     "contrast": _contrast,
+    "saturation": _saturation,
     "sharpness": _sharpness,
     "hue": _hue,
+    "posterize": torch.bitwise_and,
+    "solarize": lambda images, thresholds: torch.where(images >= thresholds, ~images, images),
     "autocontrast": _autocontrast,
     "equalize": _equalize,
 }

@@ -11,7 +11,9 @@ from lightning_reg.augment.primitives.plans import Array
 def upload(values: ArrayLike, device: torch.device) -> Tensor:
     """Copy host parameters to the device without waiting for it."""
     array = np.asarray(values)
-    tensor = torch.from_numpy(array.astype(np.float32 if array.dtype == np.float64 else array.dtype))
+    tensor = torch.from_numpy(
+        array.astype(np.float32 if array.dtype == np.float64 else array.dtype, order="C")
+    )
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -27,7 +29,7 @@ def channels_last(images: Tensor) -> Tensor:
 
 
 def as_levels(values: Tensor) -> Tensor:
-    return values.round().clamp_(0, 255).to(torch.uint8)
+    return (values + 0.5).clamp_(0, 255).to(torch.uint8)
 
 
 def inside(boxes: Array, batch: Tensor) -> Tensor:
