@@ -31,13 +31,12 @@ def boxes(
     Return N×4 (top, left, height, width), and whether any attempt left `margin` pixels spare.
     The box is empty where none did.
     """
-    shape = (len(sizes), BOX_ATTEMPTS)
-    area = rng.uniform(*scale, shape) * sizes.prod(axis=1, keepdims=True)
-    aspect = np.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1]), shape))
-    heights, widths = np.rint(np.sqrt([area / aspect, area * aspect])).astype(np.int64)
-    room = sizes - margin
-    fits = (heights > 0) & (widths > 0) & (heights <= room[:, :1]) & (widths <= room[:, 1:])
-    first = np.arange(len(sizes)), fits.argmax(axis=1)
-    found = fits[first]
-    extents = np.stack([heights[first], widths[first]], axis=1) * found[:, None]
-    return np.hstack([rng.integers(sizes - extents + 1), extents]), found
+    limits, shape = sizes.T, (BOX_ATTEMPTS, len(sizes))
+    side = np.sqrt(rng.uniform(*scale, shape) * (limits[0] * limits[1]))
+    stretch = np.exp(rng.uniform(math.log(ratio[0]) / 2, math.log(ratio[1]) / 2, shape))
+    attempts = np.rint([side / stretch, side * stretch])
+    fits = ((attempts > 0) & (attempts <= limits[:, None] - margin)).all(axis=0)
+    found = fits.any(axis=0)
+    extents = attempts[:, fits.argmax(axis=0), np.arange(len(sizes))] * found
+    corners = rng.random(extents.shape) * (limits - extents + 1)
+    return np.concatenate([corners, extents]).T.astype(np.int64), found

@@ -46,7 +46,8 @@ def operation(name: str, magnitudes: Array, canvas: Canvas) -> Operation | None:
         case "Posterize":
             return Operation("posterize", (256 - 2 ** (8 - np.rint(magnitudes))).astype(np.uint8))
         case "Solarize":
-            return Operation("solarize", np.ceil((255 * magnitudes).round(6)).astype(np.uint8))
+            # Rounded first, so that two thirds is level 170 whatever its last bit.
+            return Operation("solarize", np.ceil((255 * magnitudes).round(2)).astype(np.uint8))
         case "Invert":
             return Operation("solarize", np.zeros(len(magnitudes), np.uint8))
         case "Identity":

@@ -24,13 +24,11 @@ def normalize(images: Tensor, scaling: Scaling, mixing: Mixing | None = None) ->
 def mix(batch: Tensor, mixing: Mixing) -> Tensor:
     """Dense float32 takes one pass. The torch implementation serves all other batches."""
     if batch.dtype == torch.float32 and 1 < batch.ndim <= 5 and batch.numel():
-        array = batch.numpy()
+        channels_last = batch.ndim > 2 and batch.stride(1) == 1
+        array = (batch.movedim(1, -1) if channels_last else batch).numpy()
         if array.flags.c_contiguous:
-            return torch.from_numpy(_mix_array(array, False, mixing, _UNSCALED))
-        array = array.transpose(0, *range(2, batch.ndim), 1)
-        if array.flags.c_contiguous:
-            mixed = _mix_array(array, True, mixing, _UNSCALED)
-            return torch.from_numpy(mixed.transpose(0, -1, *range(1, batch.ndim - 1)))
+            mixed = torch.from_numpy(_mix_array(array, channels_last, mixing, _UNSCALED))
+            return mixed.movedim(-1, 1) if channels_last else mixed
     return device.mix(batch, mixing)
 
 
