@@ -36,7 +36,8 @@ def boxes(
     stretch = np.exp(rng.uniform(math.log(ratio[0]) / 2, math.log(ratio[1]) / 2, shape))
     attempts = np.rint([side / stretch, side * stretch])
     fits = ((attempts > 0) & (attempts <= limits[:, None] - margin)).all(axis=0)
-    found = fits.any(axis=0)
-    extents = attempts[:, fits.argmax(axis=0), np.arange(len(sizes))] * found
+    first, images = fits.argmax(axis=0), np.arange(len(sizes))
+    found = fits[first, images]
+    extents = attempts[:, first, images] * found
     corners = rng.random(extents.shape) * (limits - extents + 1)
     return np.concatenate([corners, extents]).T.astype(np.int64), found
