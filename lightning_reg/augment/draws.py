@@ -35,7 +35,8 @@ def boxes(
     side = np.sqrt(rng.uniform(*scale, shape) * (limits[0] * limits[1]))
     stretch = np.exp(rng.uniform(math.log(ratio[0]) / 2, math.log(ratio[1]) / 2, shape))
     attempts = np.rint([side / stretch, side * stretch])
-    fits = ((attempts > 0) & (attempts <= limits[:, None] - margin)).all(axis=0)
+    fits_down, fits_across = (attempts > 0) & (attempts <= limits[:, None] - margin)
+    fits = fits_down & fits_across
     first, images = fits.argmax(axis=0), np.arange(len(sizes))
     found = fits[first, images]
     extents = attempts[:, first, images] * found
