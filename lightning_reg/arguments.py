@@ -2,11 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import re
+import reprlib
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 
 from annotated_types import Ge, Gt, Le, Lt
 from pydantic import AllowInfNan, ConfigDict, TypeAdapter, ValidationError
+
+from lightning_reg.errors import ArgumentError as ArgumentError
+from lightning_reg.errors import suggest
 
 Probability = Annotated[float, Ge(0), Le(1)]
 Fraction = Annotated[float, Ge(0), Lt(1)]
@@ -19,30 +24,44 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class ArgumentError(ValueError):
-    """An argument with a wrong value. `name` lets a recipe point at the setting that it came from."""
-
-    def __init__(self, name: str, problem: str) -> None:
-        super().__init__(name, problem)
-        self.name, self.problem = name, problem
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.problem}"
-
-
 @functools.cache
 def _adapter(function: Callable[..., Any], name: str) -> TypeAdapter[Any]:
     hint = get_type_hints(function, include_extras=True).get(name, Any)
-    return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
+    return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True))
 
 
 def check_argument(function: Callable[..., Any], name: str, value: Any) -> Any:
     """Return `value` as the type that `function` annotates `name` with, or raise `ArgumentError`."""
     try:
-        return _adapter(function, name).validate_python(value)
+        result = _adapter(function, name).validate_python(value)
     except ValidationError as error:
-        wanted = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in error.errors())
-        raise ArgumentError(name, f"should be {' or '.join(wanted)}, got {value!r}.") from None
+        # Of a union's complaints, one about the range says more than those about the other types.
+        details = [d for d in error.errors() if "than" in d["type"]] or error.errors()
+        wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*", "", d["msg"]) for d in details)
+        raise ArgumentError(name, f"should be {' or '.join(wanted)}, got {reprlib.repr(value)}.") from None
+    if isinstance(value, bool) and not isinstance(result, bool):
+        raise ArgumentError(name, f"should be a number, got {value}.")
+    return result
+
+
+def parameters_of(target: Any) -> dict[str, inspect.Parameter]:
+    """Return a constructor's named parameters, with those that it hands on to its parents through `**`."""
+    found: dict[str, inspect.Parameter] = {}
+    constructors = [vars(c)["__init__"] for c in target.__mro__[:-1] if "__init__" in vars(c)]
+    for constructor in constructors:
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        found = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | found
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return found
+
+
+def check_names(target: Any, arguments: Collection[str], known: Collection[str] | None = None) -> None:
+    """Refuse an argument that a class does not take, or that is not among `known`."""
+    known = parameters_of(target) if known is None else known
+    for name in arguments:
+        if name not in known:
+            raise ArgumentError(str(name), f"unknown setting. {suggest(str(name), known)}")
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_reg.errors import InputError
+
 IGNORE_INDEX = -100  # torch's own label for "leave this one out"
 
 
@@ -13,7 +15,7 @@ def soft_targets(targets: Tensor, num_classes: int) -> Tensor:
     """
     if targets.is_floating_point():
         if targets.ndim < 2 or targets.shape[1] != num_classes:
-            raise ValueError(
+            raise InputError(
                 f"Float targets must be probabilities of shape N×{num_classes}, got {tuple(targets.shape)}. "
                 "Pass class labels as integers."
             )
@@ -25,7 +27,7 @@ def soft_targets(targets: Tensor, num_classes: int) -> Tensor:
     if labels.is_cpu and labels.numel():
         lowest, highest = map(int, labels.aminmax())
         if lowest < 0 or highest >= num_classes:
-            raise ValueError(
+            raise InputError(
                 f"Got the label {lowest if lowest < 0 else highest}, but num_classes={num_classes} "
                 f"allows 0 to {num_classes - 1}."
             )
@@ -36,6 +38,11 @@ def soft_targets(targets: Tensor, num_classes: int) -> Tensor:
 def smooth(probabilities: Tensor, epsilon: float) -> Tensor:
     """Return `(1 − ε)y + ε/K`. Each row keeps its total, so ignored rows stay zero."""
     return torch.lerp(probabilities, probabilities.mean(dim=1, keepdim=True), epsilon)
+
+
+def unsmooth(probabilities: Tensor, epsilon: float) -> Tensor:
+    """Undo `smooth`."""
+    return smooth(probabilities, epsilon / (epsilon - 1))
 
 
 def hard_labels(targets: Tensor) -> Tensor:

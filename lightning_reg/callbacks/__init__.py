@@ -1,0 +1,1 @@
+"""The regularisers as Lightning callbacks. Import them from `lightning_reg`."""

@@ -1,0 +1,28 @@
+"""Running the module on batches outside Lightning's loops."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+
+def on_device(trainer: Trainer, batch: Any) -> Any:
+    """Return a loader's batch as a step would receive it."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch)
+    return trainer.strategy.batch_to_device(batch)
+
+
+def training_batches(trainer: Trainer, limit: int) -> Iterator[Any]:
+    """Pass over the training data once more. This restarts persistent workers, so do it between epochs."""
+    loaders = trainer.fit_loop._combined_loader
+    assert loaders is not None
+    for batch, _, _ in islice(CombinedLoader(loaders.iterables, loaders._mode), limit):  # type: ignore[arg-type]
+        yield on_device(trainer, batch)
+
+
+def step_arguments(step: Any, batch: Any, batch_idx: int = 0) -> tuple[Any, ...]:
+    return (batch, batch_idx) if is_param_in_hook_signature(step, "batch_idx", min_args=2) else (batch,)

@@ -1,0 +1,91 @@
+"""A fixed sample of the training data, free of augmentation."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_reg.callbacks.batches import on_device
+from lightning_reg.errors import RegularizationWarning
+
+
+class CleanSample:
+    """Holds batches on the CPU. It never iterates the training loader, which that could disturb."""
+
+    def __init__(self, trainer: Trainer, size: int, loader: Iterable[Any] | None) -> None:
+        self.batches: list[Any] = []
+        self._size_per_process = size / trainer.world_size
+        self._is_full = False
+        for batch in loader if loader is not None else _clean_loader(trainer, size):
+            self.offer(on_device(trainer, batch))
+            if self._is_full:
+                break
+        self._is_full = bool(self.batches)  # or else the first training batches have to do
+
+    def offer(self, batch: Any) -> None:
+        if not self._is_full:
+            self.batches.append(_copied(batch, "cpu"))
+            # By the first batch's size, so that every process holds as many batches.
+            self._is_full = len(self.batches) * extract_batch_size(self.batches[0]) >= self._size_per_process
+
+    def on(self, device: torch.device) -> Iterator[Any]:
+        return (_copied(batch, device) for batch in self.batches)
+
+    def targets(self) -> Tensor | None:
+        found = [targets_of(batch) for batch in self.batches]
+        return (
+            torch.cat([part.flatten() for part in found if part is not None])
+            if found[0] is not None
+            else None
+        )
+
+
+def targets_of(batch: Any) -> Tensor | None:
+    is_pair = isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], Tensor)
+    return batch[1] if is_pair else None
+
+
+def _clean_loader(trainer: Trainer, size: int) -> Iterable[Any]:
+    if hasattr(trainer.datamodule, "clean_train_dataloader"):
+        return trainer.datamodule.clean_train_dataloader()
+    loader = trainer.train_dataloader
+    if (
+        not isinstance(loader, DataLoader)
+        or isinstance(loader.dataset, IterableDataset)
+        or not loader.batch_size
+    ):
+        return ()
+    # A sampler may keep part of the dataset for validation.
+    rows = torch.as_tensor(getattr(loader.sampler, "indices", range(len(loader.dataset))))  # type: ignore[arg-type]
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:size]]
+    sample = DataLoader(
+        loader.dataset, loader.batch_size, sampler=rows.tolist(), collate_fn=loader.collate_fn
+    )
+    first, again = (_tensors(next(iter(sample))) for _ in range(2))
+    same = all(
+        a.shape == b.shape and a.allclose(b, equal_nan=True) for a, b in zip(first, again, strict=False)
+    )
+    if not same and trainer.is_global_zero:
+        warnings.warn(
+            "The training dataset augments its samples, so OverfitMonitor's gap will be too small. Give it a "
+            "`clean_loader`.",
+            RegularizationWarning,
+            stacklevel=1,
+        )
+    return sample
+
+
+def _copied(batch: Any, device: torch.device | str) -> Any:
+    return apply_to_collection(batch, Tensor, lambda tensor: tensor.to(device, copy=True))
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    apply_to_collection(batch, Tensor, found.append)
+    return found

@@ -1,0 +1,46 @@
+"""BatchNorm as a source of noise."""
+
+from functools import partial
+from typing import Annotated, Any
+
+from annotated_types import Ge
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_reg.arguments import checked
+from lightning_reg.callbacks.base import Regularizer
+from lightning_reg.errors import InputError
+from lightning_reg.nn.batch_norm import BatchNorm, in_ghost_batches
+from lightning_reg.nn.overrides import Overrides
+
+
+class GhostBatchNorm(Regularizer):
+    """Has every BatchNorm layer take its training statistics from `size` samples at a time."""
+
+    order = 22
+
+    @checked
+    def __init__(self, size: Annotated[int, Ge(2)] = 32) -> None:
+        self.size = size
+
+    def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Overrides) -> None:
+        layers = [layer for layer in pl_module.modules() if isinstance(layer, BatchNorm)]
+        if not layers:
+            raise InputError("GhostBatchNorm found no BatchNorm layer.")
+        if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
+            raise InputError(
+                "GhostBatchNorm makes the groups smaller and SyncBatchNorm makes them larger. Use one."
+            )
+        for layer in layers:
+            overrides.set(layer, "forward", partial(in_ghost_batches, layer, layer.forward, self.size))
+
+    def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader: Any = trainer.train_dataloader
+        batch_size = getattr(getattr(loader, "batch_sampler", None) or loader, "batch_size", None)
+        if batch_size is not None and batch_size <= self.size + 1:
+            raise InputError(
+                f"GhostBatchNorm(size={self.size}) cannot split batches of {batch_size}. Lower `size`."
+            )
+
+    def strength(self) -> dict[str, float | Tensor]:
+        return {"ghost_batch_size": float(self.size)}

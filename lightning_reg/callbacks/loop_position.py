@@ -1,0 +1,62 @@
+"""Putting Lightning's fit loop back exactly where a checkpoint left it.
+
+Left alone, a resumed loop skips a validation that was due, skips the end of the epoch, or builds the next
+epoch's iterator before the random state is back. This is all the code that writes to Lightning's loop state.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops import evaluation_loop, fit_loop
+
+
+@dataclass
+class LoopPosition:
+    """Follows the loop through the hooks, which say more than its counters do."""
+
+    epoch: int = 0
+    batches_done: int = 0
+    # Whether the validation that may follow the latest batch is behind us.
+    validated: bool = True
+    # Whether the epoch's last batch and its end hooks are both behind us.
+    epoch_ended: bool = True
+    # Lightning steps plateau schedulers after it has saved the end of an epoch.
+    plateau_step_due: bool = False
+
+    def rewrite_counters(self, loop_state: dict[str, Any]) -> None:
+        """Make a checkpoint's counters say "between two batches" or "between two epochs", and nothing else."""
+        done = self.epoch
+        for tracker in loop_state["epoch_progress"].values():
+            under_way = 0 if self.epoch_ended else 1
+            tracker.update(ready=done + under_way, started=done + under_way, processed=done, completed=done)
+        batches = loop_state["epoch_loop.batch_progress"]
+        earlier = batches["total"]["ready"] - batches["current"]["ready"]
+        if not self.epoch_ended:
+            batches["current"] = dict.fromkeys(batches["current"], self.batches_done)
+        batches["total"] = dict.fromkeys(batches["total"], earlier + batches["current"]["ready"])
+        validation = loop_state["epoch_loop.val_loop.batch_progress"]
+        for name in ("current", "total"):
+            validation[name] = dict.fromkeys(validation[name], 0)
+
+    def reenter(self, trainer: Trainer) -> None:
+        """Finish the job in `on_train_start`, once the loop has read its counters."""
+        loop = trainer.fit_loop
+        loop._restarting = loop._resuming_from_checkpoint = False
+        if self.epoch_ended:
+            loop.epoch_loop.restarting = False
+            loop.reset_restart_stage()
+            if self.plateau_step_due:
+                loop.epoch_progress.current.completed -= (
+                    1  # a scheduler's `frequency` goes by the epoch that ended
+                )
+                loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+                loop.epoch_progress.current.completed += 1
+            return
+        loop._restart_stage = fit_loop.RestartStage.RESTARTED_MID_EPOCH
+        if not self.validated:
+            loop.epoch_loop.val_loop._restart_stage = evaluation_loop.RestartStage.RESTARTED_MID_EVALUATION
+        finished = self.batches_done >= trainer.num_training_batches
+        loop.epoch_loop.batch_progress.is_last_batch |= finished
+        assert loop._data_fetcher is not None
+        loop._data_fetcher.done = loop.epoch_loop.batch_progress.is_last_batch

@@ -1,0 +1,119 @@
+"""Stochastic weight averaging."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_reg.arguments import Count, Fraction, Positive, PositiveCount, checked
+from lightning_reg.callbacks.averager import Averager
+from lightning_reg.callbacks.base import epoch_is_complete, muted, require_length
+from lightning_reg.callbacks.batches import step_arguments, training_batches
+from lightning_reg.callbacks.randomness import borrowed_randomness
+from lightning_reg.errors import InputError, RegularizationWarning
+from lightning_reg.nn.batch_norm import recompute_statistics
+
+
+class SWA(Averager):
+    """Validates, saves and delivers the mean of the weights at the ends of the last epochs.
+
+    Args:
+        start: A share of the run (a float), or the first epoch that is averaged (an int, counted from 0).
+        lr: None leaves the schedule alone. A number is a constant rate from `start` on. With a pair
+            `(high, low)` the rate falls from one to the other in each epoch.
+        batch_norm_batches: The most training batches used for fresh BatchNorm statistics.
+    """
+
+    order = 60
+
+    @checked
+    def __init__(
+        self,
+        start: Count | Fraction = 0.75,
+        lr: Positive | tuple[Positive, Positive] | None = None,
+        *,
+        batch_norm_batches: PositiveCount = 100,
+    ) -> None:
+        self.start, self.lr, self.batch_norm_batches = start, lr, batch_norm_batches
+        self.reset()
+
+    def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(self.start, float):
+            require_length(trainer, "SWA with `start` as a share of the run")
+        if math.isinf(trainer.num_training_batches) and (isinstance(self.lr, tuple) or trainer.max_steps > 0):
+            raise InputError(
+                "SWA averages the ends of epochs, and this loader has no length. Set the Trainer's "
+                "limit_train_batches to the number of batches that should count as an epoch."
+            )
+        epochs = _epochs(trainer)
+        self._first_epoch = int(self.start * epochs) if isinstance(self.start, float) else self.start
+        if trainer.fast_dev_run:
+            return
+        if self._first_epoch >= epochs:
+            raise InputError(
+                f"SWA would start at epoch {self.start}, but the last epoch is {math.ceil(epochs) - 1}."
+            )
+        if self._first_epoch + 1 >= epochs:
+            self._warn(
+                trainer, "SWA will average only the last epoch with itself. Lower `start`, or train longer."
+            )
+
+    def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        if self.lr is None or trainer.current_epoch < self._first_epoch:
+            return
+        high, low = self.lr if isinstance(self.lr, tuple) else (self.lr, self.lr)
+        rate = high + (low - high) * (trainer.fit_loop.batch_idx + 1) / trainer.num_training_batches
+        for optimizer in trainer.optimizers:
+            peaks = [float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups]
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = rate * peak / max(peaks)  # groups keep their proportions
+
+    def after_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        last_step = 0 < trainer.max_steps <= trainer.global_step
+        if trainer.current_epoch >= self._first_epoch and (last_step or epoch_is_complete(trainer)):
+            self.count += 1
+            self.running().update(1 / self.count)
+            self._refresh_batch_norm(trainer, pl_module)
+
+    def _refresh_batch_norm(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def step(batch: Any) -> None:
+            with trainer.precision_plugin.train_step_context():
+                pl_module.training_step(*step_arguments(pl_module.training_step, batch))
+
+        owner, average = self.keeper.owner, self.running().weights
+        batches = training_batches(trainer, int(min(self.batch_norm_batches, trainer.num_training_batches)))
+        with owner.shown(), muted(pl_module), borrowed_randomness(pl_module.device), torch.no_grad():
+            recompute_statistics(pl_module, batches, step)
+            names = [name for name in owner.weights.buffer_names if name in average]
+            for name, buffer in zip(names, owner.weights.tensors(names), strict=True):
+                average[name].copy_(buffer)
+
+    def is_waiting(self) -> bool:
+        return not self.has_started()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.has_started() and not trainer.fast_dev_run:
+            self._warn(
+                trainer, f"The run ended before epoch {self._first_epoch} did, so SWA averaged nothing."
+            )
+
+    def strength(self) -> dict[str, float | Tensor]:
+        return {"swa_samples": float(self.count)}
+
+    def _warn(self, trainer: Trainer, message: str) -> None:
+        if trainer.is_global_zero:
+            warnings.warn(message, RegularizationWarning, stacklevel=1)
+
+
+def _epochs(trainer: Trainer) -> float:
+    epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
+    if trainer.max_steps <= 0:
+        return epochs
+    # Lightning counts a step for each optimizer.
+    steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * len(
+        trainer.optimizers
+    )
+    return min(epochs, trainer.max_steps / steps)

@@ -1,0 +1,243 @@
+"""What the DataModules share: splitting, seeding, loading and their part of a checkpoint."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from annotated_types import Ge, Gt, Lt
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from lightning_reg.arguments import ArgumentError, Count, Fraction, PositiveCount, checked
+from lightning_reg.data.loader import BatchLoader, Stages
+from lightning_reg.data.splits import Index, Rows, make_splits
+from lightning_reg.errors import InputError, RegularizationWarning
+from lightning_reg.formats import FORMAT_VERSION, check_version
+
+Seed = Annotated[int, Ge(0), Lt(2**32)]
+
+
+@dataclass
+class Encoder:
+    """Turns new inputs into model inputs as evaluation does. Its fields are plain values, so it can be stored."""
+
+    kind: ClassVar[str]
+
+    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
+        """Yield the names of the inputs, where they have any, and their batch, in order."""
+        raise NotImplementedError
+
+    def example(self) -> Tensor:
+        """Return a batch of two made-up inputs."""
+        raise NotImplementedError
+
+    def model_args(self) -> dict[str, Any]:
+        """Return what a named model has to know about these inputs."""
+        raise NotImplementedError
+
+    def display(self, x: Tensor) -> Any:
+        """Return a batch as a person would look at it: pictures, sentences or rows."""
+        raise NotImplementedError
+
+
+E = TypeVar("E", bound=Encoder)
+
+
+class DataModule(LightningDataModule, Generic[E]):
+    """The arguments that every DataModule takes.
+
+    Args:
+        batch_size: Samples in a batch, in each process.
+        val_fraction: The share of the training data held out for validation, when no such split is given.
+        test_fraction: The same for the test split, which is taken first. 0 makes none.
+        per_class: Keep at most this many samples a class, validation included.
+        fold: `(i, k)` validates on the i-th of k parts of the training data.
+        resample: A seed for drawing the training split again with replacement, as a bootstrap does.
+        seed: Of the splits, the order and the augmentation. By default the splits are always the same, and the
+            rest follows `seed_everything`.
+        num_workers: Processes that load batches. By default there are none unless files are streamed.
+    """
+
+    encoder_class: type[E]
+
+    @checked
+    def __init__(
+        self,
+        *,
+        batch_size: PositiveCount = 64,
+        val_fraction: Annotated[Fraction, Gt(0)] = 0.1,
+        test_fraction: Fraction = 0.15,
+        per_class: Annotated[int, Ge(2)] | None = None,
+        fold: tuple[Count, Annotated[int, Ge(2)]] | None = None,
+        resample: Seed | None = None,
+        seed: Seed | None = None,
+        num_workers: Count | None = None,
+    ) -> None:
+        super().__init__()
+        if fold and fold[0] >= fold[1]:
+            raise ArgumentError("fold", f"counts from 0, so {fold[0]} is not one of {fold[1]} folds.")
+        self.batch_size, self.val_fraction, self.test_fraction = batch_size, val_fraction, test_fraction
+        self.per_class, self.fold, self.resample = per_class, fold, resample
+        self.seed, self.num_workers = seed, num_workers
+        self._stored_seed: int | None = None
+        self._stages: dict[str, Stages] = {}
+
+    def _read_index(self) -> Index:
+        raise NotImplementedError
+
+    def _fit_encoder(self) -> E:
+        """Learn the preprocessing from `self.splits["train"]` alone."""
+        raise NotImplementedError
+
+    def _make_stages(self, split: str) -> Stages:
+        """Load what is held in memory. "clean" is a sample of the training rows, treated as in evaluation."""
+        raise NotImplementedError
+
+    def _streams(self, split: str) -> bool:
+        """Whether loading a batch is slow enough to need workers."""
+        return False
+
+    @cached_property
+    def index(self) -> Index:
+        return self._read_index()
+
+    @cached_property
+    def splits(self) -> dict[str, Rows]:
+        """The row numbers in "train", "val" and "test", and in "clean", a fixed sample of "train"."""
+        seed = self.seed or 0
+        splits = make_splits(
+            self.index, seed, self.val_fraction, self.test_fraction, self.per_class, self.fold
+        )
+        if self.resample is not None:
+            splits["train"] = np.random.default_rng(self.resample).choice(
+                splits["train"], len(splits["train"])
+            )
+        splits["clean"] = np.random.default_rng(seed).permutation(splits["train"])[:1024]
+        return splits
+
+    @cached_property
+    def encoder(self) -> E:
+        return self._fit_encoder()
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each class number, or None for regression."""
+        return self.index.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes or ())
+
+    @property
+    def model_args(self) -> dict[str, Any]:
+        """The `model_args` that fit a named model to this data."""
+        return self.encoder.model_args()
+
+    @property
+    def training_targets(self) -> np.ndarray:
+        return self.index.targets[self.splits["train"]]
+
+    def adapt_to(self, module: Any) -> None:
+        """Follow what a module says about its inputs. A Trainer's `setup` does this by itself."""
+
+    def findings(self, module: Any) -> dict[str, Any]:
+        """Return what was inferred from the data, for a run's summary."""
+        return {"task": "classification" if self.classes else "regression"}
+
+    def stages(self, split: str) -> Stages:
+        if split not in self._stages:
+            self._stages[split] = self._make_stages(split)
+        return self._stages[split]
+
+    def setup(self, stage: str | None = None) -> None:
+        needed = {"fit": ("train", "val"), "validate": ("val",), None: ("train", "val", "test")}
+        for split in needed.get(stage, ("test",)):
+            self.stages(split)
+
+    def loader(self, split: str, *, alone: bool = False) -> BatchLoader:
+        """Return a split's loader: this process's share under a Trainer, or all of it on the CPU if `alone`."""
+        if not len(self.splits[split]):
+            raise InputError("There is no test split. Give one, or set test_fraction above 0.")
+        trainer = None if alone else self.trainer
+        stages = self.stages(split)
+        workers = self.num_workers
+        if workers is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            workers = min(16, cores // (trainer.num_devices if trainer else 1)) if self._streams(split) else 0
+        return BatchLoader(
+            self.splits[split],
+            self.index.targets,
+            stages,
+            batch_size=self.batch_size,
+            shuffle=split == "train",
+            seed=self._draw_seed(),
+            num_workers=0 if split == "clean" else workers,
+            trainer=trainer,
+        )
+
+    def train_dataloader(self) -> BatchLoader:
+        return self.loader("train")
+
+    def val_dataloader(self) -> BatchLoader:
+        return self.loader("val")
+
+    def test_dataloader(self) -> BatchLoader:
+        return self.loader("test")
+
+    def predict_dataloader(self) -> BatchLoader:
+        return self.loader("test")
+
+    def clean_train_dataloader(self) -> BatchLoader:
+        """A fixed sample of the training data without augmentation, for `OverfitMonitor`."""
+        return self.loader("clean")
+
+    def _draw_seed(self) -> int:
+        seeds = (self.seed, self._stored_seed, os.environ.get("PL_GLOBAL_SEED"), 0)
+        return int(next(seed for seed in seeds if seed is not None))
+
+    def _split_checksum(self) -> int:
+        rows = self.splits["val"]
+        return zlib.crc32(rows.tobytes() + self.index.targets[rows].tobytes())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "kind": self.encoder.kind,
+            "encoder": asdict(self.encoder),
+            "classes": self.classes,
+            "seed": self._draw_seed(),
+            "split_checksum": self._split_checksum(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict, "The checkpoint")
+        if state_dict["classes"] != self.classes:
+            differing = set(state_dict["classes"] or ()) ^ set(self.classes or ())
+            raise InputError(f"The checkpoint and the data have different classes: {sorted(differing)[:10]}.")
+        self._stored_seed = state_dict["seed"]
+        if self.trainer is None or self.trainer.state.fn != "fit":
+            if (
+                asdict(self.encoder) != state_dict["encoder"]
+            ):  # a model is scored on inputs like those it learnt from
+                self.encoder = self.encoder_class(**state_dict["encoder"])
+                self._stages.clear()
+        elif state_dict["split_checksum"] != self._split_checksum():
+            warnings.warn(
+                "The validation split is not the checkpoint's, so it may hold samples that were trained on.",
+                RegularizationWarning,
+                stacklevel=1,
+            )
+
+
+def given_splits(train: Any, val: Any, test: Any) -> dict[str, Any]:
+    return {
+        split: source
+        for split, source in (("train", train), ("val", val), ("test", test))
+        if source is not None
+    }

@@ -1,0 +1,65 @@
+"""Images as evaluation and prediction see them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_reg.augment import Normalize
+from lightning_reg.data.base import Encoder
+from lightning_reg.data.folders import input_batches
+from lightning_reg.data.image.decode import SUFFIXES, as_pixels, read_image
+from lightning_reg.data.image.reading import CentreCrop, as_batch, in_threads
+
+
+@dataclass
+class ImageEncoder(Encoder):
+    kind = "image"
+
+    size: list[int]
+    crop_fraction: float
+    mean: list[float]
+    std: list[float]
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def crop(self) -> CentreCrop:
+        return CentreCrop((self.size[0], self.size[1]), self.crop_fraction)
+
+    @property
+    def normalize(self) -> Normalize:
+        return Normalize(tuple(self.mean), tuple(self.std))
+
+    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
+        crop, normalize = self.crop, self.normalize
+
+        def read(item: Any) -> np.ndarray:
+            is_file = isinstance(item, str | Path)
+            return crop(
+                read_image(str(item), self.channels, crop.reduction)
+                if is_file
+                else as_pixels(item, self.channels)
+            )
+
+        for names, items in input_batches(source, SUFFIXES, batch_size):
+            yield (
+                names,
+                normalize(as_batch(np.stack(list(in_threads(read, items, self.size[0] * self.size[1]))))),
+            )
+
+    def example(self) -> Tensor:
+        return torch.randn(2, self.channels, *self.size, generator=torch.Generator().manual_seed(0))
+
+    def model_args(self) -> dict[str, Any]:
+        return {"in_chans": self.channels}
+
+    def display(self, x: Tensor) -> np.ndarray:
+        pixels = x.permute(0, 2, 3, 1).numpy() * self.std + self.mean
+        return np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)

@@ -1,0 +1,202 @@
+"""The loader of every DataModule: whole batches, whose draws depend only on where they are in the run."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_reg.data.splits import Rows
+from lightning_reg.errors import InputError
+
+
+def unchanged(x: Any) -> Any:
+    return x
+
+
+def unchanged_pair(x: Any, y: Tensor) -> tuple[Any, Tensor]:
+    return x, y
+
+
+@dataclass
+class Stages:
+    """How rows become a batch. All three draw from torch's generator, which the loader seeds for each."""
+
+    load: Callable[[Rows], Any]  # in a worker, if there are any
+    augment: Callable[[Any], Any] = unchanged  # beside `load` when training on a CPU, else on the device
+    finish: Callable[[Any, Tensor], tuple[Any, Tensor]] = (
+        unchanged_pair  # on the device; it makes the batch larger
+    )
+
+
+class _Ticket(NamedTuple):
+    rows: Rows
+    seeds: list[int]
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from `seed`, and leave the model's own random stream as it was."""
+    state = torch.get_rng_state()
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)
+
+
+def batch_ends(count: int, batch_size: int, smallest: int) -> list[int]:
+    """Return where each batch ends. A short last batch takes over half of the one before it."""
+    ends = [*range(batch_size, count, batch_size), count]
+    if len(ends) > 1 and count - ends[-2] < max(smallest, batch_size // 2):
+        if batch_size // 2 >= smallest:
+            ends[-2] -= batch_size // 2
+        elif count - ends[-2] < smallest:
+            del ends[-2]
+    return ends
+
+
+def _one_thread(worker: int) -> None:
+    if cv2 := sys.modules.get("cv2"):  # torch limits only its own threads in a worker
+        cv2.setNumThreads(0)
+
+
+class _Job:
+    """The part of the work that a worker can do."""
+
+    def __init__(self, stages: Stages, augments: bool) -> None:
+        self._load, self._augment = stages.load, stages.augment if augments else None
+
+    def __getitem__(self, ticket: _Ticket) -> Any:
+        try:
+            with seeded(ticket.seeds[0]):
+                x = self._load(ticket.rows)
+                if self._augment:
+                    torch.default_generator.manual_seed(ticket.seeds[1])
+                    x = self._augment(x)
+        except InputError as error:
+            return error  # raised in a worker, its message would be buried in a traceback
+        return x
+
+
+class BatchLoader:
+    """Yields `[x, y]`. Each sample comes once an epoch, over all processes together, with no padding.
+
+    Every batch has seeds of its own, made from the seed, the epoch, its number and the rank. So the batches are
+    the same with any number of workers, and an epoch can be taken up at any batch.
+    """
+
+    batch_sampler = None  # Lightning asks whatever has a `sampler`
+
+    def __init__(
+        self,
+        rows: Rows,
+        targets: np.ndarray,
+        stages: Stages,
+        *,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        num_workers: int,
+        trainer: Trainer | None,
+    ) -> None:
+        self.dataset, self.batch_size, self.num_workers = rows, batch_size, num_workers
+        self._targets, self._stages, self._shuffle, self._seed = targets, stages, shuffle, seed
+        self._trainer = trainer
+        self._rank, self._world = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        self._device = trainer.strategy.root_device if trainer else torch.device("cpu")
+        smallest = self._world * (2 if shuffle and batch_size > 1 else 1)  # BatchNorm needs two
+        if len(rows) < smallest:
+            raise InputError(f"A split of {len(rows)} samples is too small for {self._world} processes.")
+        self._ends = batch_ends(len(rows), batch_size * self._world, smallest)
+        self._job = _Job(stages, augments=self._device.type == "cpu")
+        self._tickets: list[_Ticket] = []
+        self._workers: DataLoader[Any] | None = None
+        self._epoch = self._passes = 0
+        self._resume_at = (-1, 0)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    @property
+    def sampler(self) -> "BatchLoader":
+        return self  # where Lightning looks for `set_epoch`
+
+    @property
+    def _iterator(self) -> Any:
+        return getattr(self._workers, "_iterator", None)  # where Lightning looks for workers to shut down
+
+    @_iterator.setter
+    def _iterator(self, value: None) -> None:
+        self._workers = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch, self._passes = epoch, 0
+
+    def state_dict(self) -> dict[str, int]:
+        done = self._trainer.fit_loop.epoch_loop.batch_progress.current.processed if self._trainer else 0
+        return {"epoch": self._epoch, "batches_done": done}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._resume_at = (state["epoch"], state["batches_done"] % len(self))
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        # A generator: Lightning makes the iterator before it sets the epoch, and this waits for the first batch.
+        epoch = self._epoch + self._passes
+        self._passes += 1
+        start = self._resume_at[1] if self._resume_at[0] == epoch else 0
+        self._resume_at = (-1, 0)
+        self._tickets[:] = tickets = self._plan(epoch)[start:]
+        for ticket, x in zip(tickets, self._loaded(tickets), strict=True):
+            if isinstance(x, InputError):
+                raise x
+            batch = (x, torch.from_numpy(self._targets[ticket.rows]))
+            with seeded(ticket.seeds[1]):
+                if self._device.type != "cpu":
+                    x, y = apply_to_collection(batch, Tensor, self._upload)
+                    batch = (self._stages.augment(x), y)
+                torch.default_generator.manual_seed(ticket.seeds[2])
+                batch = self._stages.finish(*batch)
+            yield list(batch)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        is_cuda = self._device.type == "cuda"
+        return (tensor.pin_memory() if is_cuda else tensor).to(self._device, non_blocking=is_cuda)
+
+    def _plan(self, epoch: int) -> list[_Ticket]:
+        rows = (
+            np.random.default_rng([self._seed, epoch]).permutation(self.dataset)
+            if self._shuffle
+            else self.dataset
+        )
+        seeds = np.random.default_rng([self._seed, epoch, 1 + self._rank]).integers(
+            2**62, size=(len(self), 3)
+        )
+        batches = np.split(rows, self._ends[:-1])
+        return [
+            _Ticket(b[self._rank :: self._world], s) for b, s in zip(batches, seeds.tolist(), strict=True)
+        ]
+
+    def _loaded(self, tickets: list[_Ticket]) -> Iterator[Any]:
+        if not self.num_workers:
+            return map(self._job.__getitem__, tickets)
+        if self._workers is None:
+            self._workers = DataLoader(
+                self._job,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._tickets,
+                collate_fn=unchanged,
+                num_workers=self.num_workers,
+                persistent_workers=True,
+                pin_memory=self._device.type == "cuda",
+                worker_init_fn=_one_thread,
+                generator=torch.Generator(),  # or it would draw from the model's stream
+            )
+        return iter(self._workers)

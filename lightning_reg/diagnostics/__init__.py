@@ -1,0 +1,1 @@
+"""Measuring a model: calibration, uncertainty, capacity and advice."""

@@ -1,0 +1,1 @@
+"""The bundled nets, and making any net from its name."""

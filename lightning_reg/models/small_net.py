@@ -1,0 +1,81 @@
+"""A small convolutional net that learns quickly from small images."""
+
+import math
+from typing import Annotated
+
+import torch
+from annotated_types import MinLen
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_reg.arguments import Fraction, PositiveCount, checked
+
+
+def _cosine_basis(size: int) -> Tensor:
+    place = torch.arange(size)
+    return F.normalize(torch.cos(math.pi * (place + 0.5) * place[:, None] / size), dim=1)
+
+
+class Whitening(nn.Module):
+    """Decorrelates 2×2 patches, which speeds up all that follows.
+
+    The principal components of natural patches are close to cosines over space and colour. So the filters are
+    fixed, and only their scales come from the data.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        filters = torch.kron(_cosine_basis(channels), torch.kron(_cosine_basis(2), _cosine_basis(2)))
+        self.register_buffer("filters", filters.view(-1, channels, 2, 2))
+        self.scale = nn.BatchNorm2d(len(filters), affine=False, eps=5e-3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scale(F.conv2d(x, self.get_buffer("filters")))
+
+
+class Halve(nn.Module):
+    """Max pooling that leaves a map of a few pixels alone, so that tiny images keep some shape."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, 2) if min(x.shape[2:]) > 3 else x
+
+
+def _convolution(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.dirac_(convolution.weight.data[:inputs])  # starts near the identity, as a residual net does
+    return nn.Sequential(
+        convolution, Halve() if pool else nn.Identity(), nn.BatchNorm2d(outputs), nn.ReLU(True)
+    )
+
+
+class SmallNet(nn.Module):
+    """Two convolutions at each of several scales, for images of 8 to about 64 pixels.
+
+    Args:
+        widths: The channels at each scale. Each scale halves the image.
+        dropout: Ahead of the classifier.
+    """
+
+    @checked
+    def __init__(
+        self,
+        num_outputs: PositiveCount,
+        in_chans: PositiveCount = 3,
+        widths: Annotated[tuple[PositiveCount, ...], MinLen(1)] = (32, 96, 160),
+        dropout: Fraction = 0.0,
+    ) -> None:
+        super().__init__()
+        stem = Whitening(in_chans)
+        layers: list[nn.Module] = [stem]
+        inputs = stem.scale.num_features
+        for scale, width in enumerate(widths):
+            if scale:
+                layers.append(Halve())
+            layers += [_convolution(inputs, width, pool=not scale), _convolution(width, width)]
+            inputs = width
+        self.features = nn.Sequential(*layers)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(inputs, num_outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.dropout(self.features(x).amax(dim=(2, 3)) / 4))

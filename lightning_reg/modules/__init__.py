@@ -1,0 +1,1 @@
+"""LightningModules for classification, regression and language modelling. Import them from `lightning_reg`."""

@@ -1,0 +1,158 @@
+"""Classification."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from annotated_types import Ge
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassAccuracy, MulticlassCalibrationError
+
+from lightning_reg.arguments import ArgumentError, Fraction, NonNegative, Positive, checked
+from lightning_reg.functional.losses import cross_entropy
+from lightning_reg.functional.targets import IGNORE_INDEX, hard_labels, unsmooth
+from lightning_reg.modules.base import LitModule, Metrics
+
+
+class LitClassifier(LitModule):
+    """Trains any net that maps a batch to logits, on hard or soft labels.
+
+    It logs `train_loss`, and `loss`, `loss_calibrated`, `acc`, `balanced_acc` and `ece` for validation and test.
+    Those losses are never smoothed or weighted.
+
+    Args:
+        label_smoothing: ε of the training loss. A `LabelSmoothing` callback takes its place.
+        class_weights: One for each class, or "balanced" for the inverse of their share of the training split.
+        temperature: Divides the logits in testing and prediction.
+        **shared: The arguments of `LitModule`.
+    """
+
+    @checked
+    def __init__(
+        self,
+        model: str | nn.Module,
+        num_classes: Annotated[int, Ge(2)],
+        pretrained: bool = False,
+        *,
+        label_smoothing: Fraction = 0.1,
+        class_weights: Literal["balanced"] | Sequence[NonNegative] | Tensor | None = None,
+        temperature: Positive = 1.0,
+        **shared: Any,
+    ) -> None:
+        super().__init__(model, num_classes, pretrained, **shared)
+        if class_weights is not None and not isinstance(class_weights, str):
+            class_weights = [float(weight) for weight in class_weights]
+            if len(class_weights) != num_classes:
+                raise ArgumentError(
+                    "class_weights", f"has {len(class_weights)} values for {num_classes} classes."
+                )
+        self.num_classes = num_classes
+        self._expects_colour = isinstance(model, str) and "in_chans" not in (shared.get("model_args") or {})
+        self._smoothed_by_callback = 0.0
+        self._class_weights: Tensor | None = None
+        self._finish_init(
+            num_classes=num_classes,
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            temperature=temperature,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._expects_colour and x.ndim == 4 and x.shape[1] == 1:
+            x = x.expand(-1, 3, -1, -1)
+        return super().forward(x)
+
+    def calibrated(self, outputs: Tensor) -> Tensor:
+        return outputs / self.hparams["temperature"]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._trainer is not None:  # the temperature belongs to the weights
+            self.hparams["temperature"] = checkpoint.get("hyper_parameters", {}).get("temperature", 1.0)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.hparams["temperature"] = 1.0
+        self._smoothed_by_callback = sum(getattr(c, "target_smoothing", 0.0) for c in self.trainer.callbacks)
+        weights = self.hparams["class_weights"]
+        if weights == "balanced":
+            targets = getattr(self.trainer.datamodule, "training_targets", None)
+            if targets is None:
+                raise ArgumentError(
+                    "class_weights", "'balanced' needs one of our DataModules. Give a list of weights."
+                )
+            weights = (
+                len(targets) / self.num_classes / np.bincount(targets, minlength=self.num_classes).clip(1)
+            )
+        self._class_weights = (
+            None if weights is None else torch.tensor(weights, dtype=torch.float32, device=self.device)
+        )
+
+    def _training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if not self._smoothed_by_callback:
+            return cross_entropy(outputs, targets, self.hparams["label_smoothing"], self._class_weights)
+        # Class weights apply before smoothing, wherever that was done.
+        targets = unsmooth(targets, self._smoothed_by_callback)
+        return cross_entropy(outputs, targets, self._smoothed_by_callback, self._class_weights)
+
+    def _metrics(self) -> Metrics:
+        common: dict[str, Any] = {
+            "num_classes": self.num_classes,
+            "ignore_index": IGNORE_INDEX,
+            "validate_args": False,
+        }
+        return {
+            "acc": MulticlassAccuracy(average="micro", **common),
+            "balanced_acc": _BalancedAccuracy(average="none", **common),
+            "loss_calibrated": _CalibratedLoss(),
+            "ece": MulticlassCalibrationError(**common),
+        }
+
+    def _update(self, metrics: Any, outputs: Tensor, targets: Tensor) -> None:
+        if outputs.shape[1] != self.num_classes:
+            raise ArgumentError(
+                "num_classes", f"is {self.num_classes}, but the model gives {outputs.shape[1]} logits."
+            )
+        labels = hard_labels(targets).long()
+        metrics["loss"].update(cross_entropy(outputs, targets), (labels != IGNORE_INDEX).sum())
+        for name in ("acc", "balanced_acc"):
+            metrics[name].update(outputs.argmax(dim=1), labels)
+        metrics["loss_calibrated"].update(outputs, labels)
+        metrics["ece"].update(F.softmax(outputs, dim=1), labels)
+
+
+class _BalancedAccuracy(MulticlassAccuracy):
+    """The mean recall of the classes that occur. The macro average also counts those that are only predicted."""
+
+    def compute(self) -> Tensor:
+        hits, _, _, misses = self._final_state()
+        return (hits / (hits + misses)).nanmean()
+
+
+class _CalibratedLoss(Metric):
+    """The loss at the best of a range of temperatures.
+
+    Smoothing and mixing make a model less sure as it gets better, which the plain loss counts against it.
+    """
+
+    totals: Tensor
+    count: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("totals", torch.zeros(17), dist_reduce_fx="sum")
+        self.add_state("count", torch.zeros(()), dist_reduce_fx="sum")
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        factors = torch.logspace(-2, 2, len(self.totals), base=2, device=logits.device)
+        labels = labels[..., None].expand(*labels.shape, len(factors))
+        self.totals += (
+            F.cross_entropy(logits[..., None] * factors, labels, reduction="none").flatten(0, -2).sum(dim=0)
+        )
+        self.count += (labels[..., 0] != IGNORE_INDEX).sum()
+
+    def compute(self) -> Tensor:
+        return self.totals.min() / self.count

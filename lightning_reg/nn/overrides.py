@@ -1,0 +1,45 @@
+"""Changing a user's objects for a while, and putting them back exactly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+class Overrides:
+    """Attributes set on instances, with what they replaced. It pickles along with them."""
+
+    def __init__(self) -> None:
+        self._replaced: list[tuple[Any, str, bool, Any]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        own = name in vars(owner) or name in getattr(owner, "_modules", {})
+        self._replaced.append((owner, name, own, getattr(owner, name) if own else None))
+        setattr(owner, name, value)
+
+    def undo(self) -> None:
+        while self._replaced:
+            owner, name, own, before = self._replaced.pop()
+            if not own or before is None:  # an empty slot is a plain attribute, not a submodule
+                delattr(owner, name)
+            if own:
+                setattr(owner, name, before)
+
+    def __enter__(self) -> "Overrides":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, then give each layer the mode it had."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training

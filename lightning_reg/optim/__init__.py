@@ -1,0 +1,1 @@
+"""Building optimizers, and reading the size of their steps."""

@@ -1,0 +1,1 @@
+"""One run of a recipe, from its file to its report and its predictions."""

@@ -1,0 +1,214 @@
+"""From a recipe to the objects that train. Every mistake in it is found here, before any file is written."""
+
+import math
+import os
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+
+from lightning_reg.arguments import PositiveCount, check_argument, check_names, checked, parameters_of
+from lightning_reg.callbacks.exact_resume import ExactResume
+from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
+from lightning_reg.data.base import DataModule, Seed
+from lightning_reg.errors import ArgumentError, InputError, suggest
+from lightning_reg.models.create import BUNDLED
+from lightning_reg.modules.base import LitModule
+from lightning_reg.nn.overrides import evaluation_mode
+from lightning_reg.runs import entries
+from lightning_reg.runs.recipe import Recipe, without_nulls
+
+DATA_MODULES = {
+    "image": "ImageDataModule",
+    "audio": "AudioDataModule",
+    "text": "TextDataModule",
+    "tabular": "TabularDataModule",
+    "corpus": "CorpusDataModule",
+}
+_SECTIONS = ("data", "model", "optimizer", "regularize", "length", "trainer", "monitor", "wandb")
+_OPTIMIZER_KEYS = ("name", "lr", "momentum", "schedule", "warmup", "decay_include", "decay_exclude")
+_MODULE_KEYS = ("pretrained", "class_weights", "bf16", "channels_last", "compile")
+# A run provides these itself.
+_RESERVED_TRAINER_KEYS = {
+    "callbacks",
+    "logger",
+    "default_root_dir",
+    "enable_checkpointing",
+    "barebones",
+    "plugins",
+}
+
+
+class Length:
+    """A run's length for data of any size. It applies unless `trainer` gives max_epochs or max_steps."""
+
+    @checked
+    def __init__(self, epochs: PositiveCount = 30, min_steps: PositiveCount = 1) -> None:
+        self.epochs, self.min_steps = epochs, min_steps
+
+    def trainer_arguments(self, steps_per_epoch: int) -> dict[str, int]:
+        # Small data gets more epochs, but no more validations, so that patience keeps its meaning.
+        stretch = math.ceil(self.min_steps / (self.epochs * steps_per_epoch))
+        return {"max_epochs": self.epochs * stretch, "check_val_every_n_epoch": stretch}
+
+
+@dataclass
+class Parts:
+    recipe: Recipe
+    seed: int
+    calibrate: bool
+    data: DataModule[Any]
+    module: LitModule
+    callbacks: list[Callback]
+
+
+def _top_level(seed: Seed = 0, calibrate: bool = True, out: str = "", resume: str = "") -> None:
+    """The annotations of the settings that are not sections."""
+
+
+def build(recipe: Recipe) -> Parts:
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it would call the network
+    with recipe.blame(""):
+        check_names(None, recipe.settings, [*_SECTIONS, "seed", "calibrate", "out", "resume"])
+        seed = check_argument(_top_level, "seed", recipe.get("seed", 0))
+        calibrate = check_argument(_top_level, "calibrate", recipe.get("calibrate", True))
+    seed_everything(seed, verbose=False)
+    _trainer_settings(recipe)
+    kind = recipe.get("data.kind", "image")
+    if kind not in list(DATA_MODULES):
+        raise recipe.error("data.kind", f"unknown kind {kind!r}. {suggest(str(kind), DATA_MODULES)}")
+    entries.check_entry_names(recipe, kind)
+    arguments = {name: value for name, value in recipe.section("data").items() if name != "kind"}
+    with recipe.blame("data"):
+        data = entries.construct(
+            resolve_name(f"lightning_reg:{DATA_MODULES[kind]}"), arguments, {"seed": seed}
+        )
+        supplied = {"num_classes": data.num_classes or None}
+        if kind == "image":
+            supplied["size"] = data.default_size()
+    data.transform, callbacks = entries.build_entries(recipe, kind, supplied)
+    with recipe.blame("data"):
+        data.encoder  # noqa: B018  (reads the training data)
+    module = build_module(recipe, data)
+    with recipe.blame("data"):
+        data.adapt_to(module)
+        data.setup("fit")
+    _try_one_batch(recipe, module, data)
+    callbacks.append(ExactResume())
+    if recipe.get("monitor", True) is not False:
+        with recipe.blame("monitor"):
+            callbacks.append(
+                entries.construct(
+                    OverfitMonitor, {} if recipe.get("monitor") is True else recipe.section("monitor"), {}
+                )
+            )
+    return Parts(recipe, seed, calibrate, data, module, callbacks)
+
+
+def build_module(recipe: Recipe, data: DataModule[Any]) -> LitModule:
+    optimizer = recipe.section("optimizer")
+    with recipe.blame("optimizer"):
+        check_names(None, optimizer, _OPTIMIZER_KEYS)
+    optimizer["optimizer"] = optimizer.pop("name", None)
+    settings = without_nulls(recipe.section("model"))
+    shared = {key: settings.pop(key) for key in _MODULE_KEYS if key in settings}
+    shared |= without_nulls(optimizer) | entries.module_arguments(recipe)
+    if recipe.get("trainer.precision") is not None:
+        shared.setdefault("bf16", False)
+    if data.encoder.kind == "corpus":
+        task, outputs = "LitLanguageModel", data.encoder.vocab_size
+    else:
+        task, outputs = ("LitClassifier", data.num_classes) if data.classes else ("LitRegressor", 1)
+    if task == "LitRegressor":
+        del shared["label_smoothing"]  # the generic recipe has it, in case the target is a class
+    sources = {key: f"optimizer.{key}" for key in _OPTIMIZER_KEYS[1:]} | {
+        "optimizer": "optimizer.name",
+        "model": "model.name",
+        "weight_decay": "regularize.weight_decay",
+        "label_smoothing": "regularize.label_smoothing.epsilon",
+    }
+    with recipe.blame("model", sources):
+        name = settings.pop("name", None)
+        if not isinstance(name, str):
+            raise ArgumentError(
+                "name", f"is needed: one of timm's models, an import path, or {', '.join(BUNDLED)}."
+            )
+        module_class = resolve_name(f"lightning_reg:{task}")
+        check_names(module_class, shared)
+        if not is_import_path(name):
+            return module_class(name, outputs, model_args=data.model_args | settings, **shared)
+        supplied = {"num_classes": outputs, "num_outputs": outputs, **data.model_args}
+        model = entries.construct(entries.imported(name, "name"), settings, supplied)
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(
+                "name", f"{name!r} should make an nn.Module, but gave a {type(model).__name__}."
+            )
+        return module_class(model, outputs, **shared)
+
+
+def is_import_path(name: str) -> bool:
+    """Tell `nets.Tiny` and `nets:Tiny` from `resnet18.a1_in1k` and `hf:NAME`."""
+    if name.partition(":")[0] in ("hf", "hf-hub", "hf_hub", "local-dir") or name in BUNDLED:
+        return False
+    import timm
+
+    return ":" in name or ("." in name and not timm.is_model(name))
+
+
+def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> None:
+    stages = data.stages("train")
+    rows = data.splits["train"][:2]
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with recipe.blame("regularize"):
+            x, _ = stages.finish(
+                stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows])
+            )
+        try:
+            with evaluation_mode(module):
+                module(x)
+        except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise recipe.error(
+                "model.name", f"cannot take a batch of shape {tuple(x.shape)}: {cause}"
+            ) from None
+
+
+def _trainer_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = recipe.section("trainer")
+    with recipe.blame("trainer"):
+        check_names(None, settings, parameters_of(Trainer).keys() - _RESERVED_TRAINER_KEYS)
+        settings = without_nulls(settings)
+        for name, value in settings.items():
+            check_argument(Trainer.__init__, name, value)
+            if name in ("max_epochs", "max_steps") and value == 0:
+                raise ArgumentError(name, "should be at least 1, got 0.")
+    return settings
+
+
+def build_trainer(parts: Parts, callbacks: list[Callback], **fixed: Any) -> Trainer:
+    """Return a Trainer with no logger. `fixed` wins over the recipe."""
+    recipe = parts.recipe
+    defaults = {"num_sanity_val_steps": 0, "enable_model_summary": False, "enable_autolog_hparams": False}
+    settings = defaults | _trainer_settings(recipe) | fixed
+    if settings.get("strategy") == "fsdp2":
+        processes = Trainer(**settings | {"strategy": "ddp"}, logger=False).world_size
+        settings["strategy"] = ModelParallelStrategy(processes, 1, save_distributed_checkpoint=False)
+    try:
+        trainer = Trainer(**settings, callbacks=[*parts.callbacks, *callbacks], logger=False)
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise InputError(f"trainer: {' '.join(str(error).split())}") from None
+    with recipe.blame("length"):
+        length = entries.construct(Length, recipe.section("length"), {})
+    if not {"max_epochs", "max_steps"} & settings.keys() and not trainer.fast_dev_run:
+        batch = parts.data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
+        planned = length.trainer_arguments(math.ceil(len(parts.data.splits["train"]) / batch))
+        trainer.fit_loop.max_epochs = planned["max_epochs"]
+        trainer.check_val_every_n_epoch = settings.get(
+            "check_val_every_n_epoch", planned["check_val_every_n_epoch"]
+        )
+    return trainer

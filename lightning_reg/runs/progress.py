@@ -1,0 +1,50 @@
+"""One progress bar for the whole run. Lightning's starts afresh each epoch, which says little of short ones."""
+
+import math
+import sys
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from lightning_reg.callbacks.base import total_steps
+
+
+def progress_bar(**arguments: Any) -> tqdm:
+    """In a log file a bar would be thousands of lines, so there it is redrawn rarely."""
+    return tqdm(dynamic_ncols=True, mininterval=0.2 if sys.stderr.isatty() else 30, **arguments)
+
+
+class RunProgress(ProgressBar):
+    _bar: Any = None
+    _enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = total_steps(trainer)
+        self._bar = progress_bar(
+            total=None if math.isinf(total) else total,
+            initial=trainer.global_step,
+            unit="step",
+            disable=not self._enabled,
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, *batch: Any) -> None:
+        self._bar.update(trainer.global_step - self._bar.n)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.set_description(f"Epoch {trainer.current_epoch}", refresh=False)
+        self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
+
+    def on_train_end(self, *args: Any) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.close()
+
+    on_exception = on_train_end

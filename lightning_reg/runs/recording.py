@@ -1,0 +1,164 @@
+"""Following a run: its history, which weights it delivers, and its two checkpoints."""
+
+import math
+import time
+from dataclasses import asdict
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_reg.callbacks.base import epoch_is_complete
+from lightning_reg.callbacks.keeper import Keeper
+from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
+from lightning_reg.runs.folder import RunFolder, write_rows
+
+_NOT_IN_HISTORY = ("train_loss_step",)
+_FROM_VALIDATION = ("val_", "clean_train_", "gap_", "weight_")
+# Saving takes at most about this share of a run, however short its epochs are.
+_SAVING_SHARE = 0.02
+_SECONDS_BETWEEN_SAVES_IN_AN_EPOCH = 300
+_BATCHES_BETWEEN_CLOCK_READINGS = 100  # the processes have to agree on each, which makes them wait
+
+
+class History(Checkpoint):
+    """Keeps a row of figures for each validation and epoch, stops a diverged run, and sums up the fit.
+
+    As a `Checkpoint` it runs after all other callbacks.
+    """
+
+    def __init__(self) -> None:
+        self.rows: list[dict[str, float]] = []
+        self.outcome: dict[str, Any] = {}
+        self.diverged = False
+        self._seconds_before = 0.0
+        self._latest: dict[str, Any] = {}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = time.perf_counter()
+        self._keeper = next(callback for callback in trainer.callbacks if isinstance(callback, Keeper))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._record(trainer, validated=True)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._record(trainer, validated=False)
+
+    def _record(self, trainer: Trainer, validated: bool) -> None:
+        if not self.rows or self.rows[-1]["step"] != trainer.global_step:
+            self.rows.append({"epoch": trainer.current_epoch, "step": trainer.global_step})
+        row = self.rows[-1]
+        for name, value in trainer.callback_metrics.items():  # the others are left over from earlier
+            if name.startswith(_FROM_VALIDATION) == validated and name not in _NOT_IN_HISTORY:
+                row[name] = float(value)
+        if not all(math.isfinite(row.get(name, 0)) for name in ("train_loss", "val_loss")):
+            self.diverged = trainer.should_stop = True
+        self._latest = {
+            "epoch": trainer.current_epoch,
+            "step": trainer.global_step,
+            "source": self._keeper.owner.source,
+        }
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._sum_up(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.outcome:  # a resumed run that had nothing left to do
+            self._sum_up(trainer)
+
+    def _sum_up(self, trainer: Trainer) -> None:
+        best = self._keeper.restorer and self._keeper.restorer.best
+        chosen = asdict(best) if best else self._latest
+        self.outcome = {
+            "best_epoch": chosen["epoch"],
+            "best_step": chosen["step"],
+            "weights": chosen["source"],
+            "chosen_by": self._keeper.restorer.monitor if best and self._keeper.restorer else None,
+            "epochs": self._latest["epoch"] + 1,
+            "diverged": self.diverged,
+            "fit_seconds": self._seconds(),
+        }
+        for monitor in (callback for callback in trainer.callbacks if isinstance(callback, OverfitMonitor)):
+            self.outcome |= monitor.scores
+            if monitor.advice:
+                self.outcome |= {"verdict": monitor.advice.verdict, "advice": str(monitor.advice)}
+
+    def _seconds(self) -> float:
+        return self._seconds_before + time.perf_counter() - self._started
+
+    @property
+    def state_key(self) -> str:
+        return "History"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows, "seconds": self._seconds(), "latest": self._latest}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.rows, self._seconds_before, self._latest = (
+            state_dict[key] for key in ("rows", "seconds", "latest")
+        )
+
+
+class RunRecorder(History):
+    """Also writes `metrics.csv`, `last.ckpt` for resuming, and `best.ckpt` with the weights to deliver."""
+
+    folder: RunFolder  # only the first process writes, so the others need not know it
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at, self._save_seconds = time.perf_counter(), 0.0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx and batch_idx % _BATCHES_BETWEEN_CLOCK_READINGS == 0:
+            overdue = time.perf_counter() - self._saved_at > _SECONDS_BETWEEN_SAVES_IN_AN_EPOCH
+            if trainer.strategy.broadcast(overdue and bool(outputs["loss"].isfinite())):
+                self._save_last(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_end(trainer, pl_module)
+        best = self._keeper.restorer and self._keeper.restorer.best
+        if best and best.step == trainer.global_step and not trainer.sanity_checking:
+            self._save_best(trainer, best.epoch, best.step)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        is_final = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        is_final = is_final or not epoch_is_complete(trainer) or 0 < trainer.max_steps <= trainer.global_step
+        affordable = self._save_seconds <= _SAVING_SHARE * (time.perf_counter() - self._saved_at)
+        if not self.diverged and (is_final or trainer.strategy.broadcast(affordable)):
+            self._save_last(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # Only this one is raised between two steps. Several processes may not all have got that far.
+        if isinstance(exception, SIGTERMException) and trainer.world_size == 1 and not self.diverged:
+            self._save_last(trainer)
+
+    def _save_last(self, trainer: Trainer) -> None:
+        started = time.perf_counter()
+        if not self._keeper.restorer:
+            self._save_best(trainer, trainer.current_epoch, trainer.global_step)
+        trainer.save_checkpoint(self.folder.last, weights_only=False)
+        self._write_rows(trainer)
+        self._saved_at = time.perf_counter()
+        self._save_seconds = self._saved_at - started
+
+    def _save_best(self, trainer: Trainer, epoch: int, step: int) -> None:
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
+        trainer.strategy.save_checkpoint(checkpoint | {"epoch": epoch, "global_step": step}, self.folder.best)
+
+    def _write_rows(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero and self.rows:
+            write_rows(self.folder.metrics, self.rows)
+
+    def _sum_up(self, trainer: Trainer) -> None:
+        super()._sum_up(trainer)
+        if self.outcome["chosen_by"] or not self.diverged:
+            self._save_best(trainer, self.outcome["best_epoch"], self.outcome["best_step"])
+        self._write_rows(trainer)
+        if (
+            trainer.is_global_zero
+        ):  # through a file, because callbacks do not come back from spawned processes
+            self.folder.update_manifest(outcome=self.folder.manifest().get("outcome", {}) | self.outcome)

@@ -1,0 +1,73 @@
+"""What a `run` command asks for: a recipe, and a new folder or a run to continue."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_reg.errors import InputError
+from lightning_reg.runs.folder import RunFolder
+from lightning_reg.runs.recipe import Recipe, Tree, load_recipe, nested, parse_override
+
+_PATH_KEYS = ("data.path", "data.val_path", "data.test_path")
+_FIXED_ON_RESUME = (
+    "seed",
+    "model.name",
+    "optimizer.name",
+    "data.per_class",
+    "data.val_fraction",
+    "data.test_fraction",
+    "data.seed",
+)
+
+
+@dataclass
+class Request:
+    recipe: Recipe
+    overrides: list[Tree]  # all that were given so far, for the next resume
+    out: str | None
+    resume: RunFolder | None
+
+
+def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Request:
+    """On a resume the run's earlier overrides still hold, and whatever is given now wins over them."""
+    changes = [parse_override(override) for override in overrides]
+    recipe = _merged(Recipe("") if name is None else load_recipe(name), changes)
+    out, resume = recipe.get("out"), recipe.get("resume")
+    changes = [
+        _anchored(Recipe("", change)).settings for change in changes if not change.keys() & {"out", "resume"}
+    ]
+    if resume is None:
+        if name is None:
+            raise InputError("Name a recipe (`lightning-reg ls` lists them), or give resume=DIR.")
+        return Request(_anchored(recipe), changes, out and str(out), None)
+
+    folder = RunFolder(Path(str(resume)).expanduser())
+    manifest = folder.manifest()
+    if out is not None and Path(str(out)).expanduser().resolve() != folder.path.resolve():
+        raise InputError("out: a resumed run goes on in its own folder. Copy the folder first to keep both.")
+    stored = load_recipe(folder.recipe)
+    base = stored if name is None else _merged(load_recipe(name), manifest["overrides"])
+    recipe = _anchored(_merged(base, changes))
+    recipe.name = manifest["name"]
+    for key in _FIXED_ON_RESUME:
+        if recipe.get(key) != stored.get(key):
+            raise recipe.error(key, f"was {stored.get(key)!r}, and cannot change when a run is resumed.")
+    return Request(recipe, [*manifest["overrides"], *changes], None, folder)
+
+
+def _merged(recipe: Recipe, changes: Iterable[Tree]) -> Recipe:
+    for change in changes:
+        recipe = recipe.merged(change)
+    return recipe
+
+
+def _anchored(recipe: Recipe) -> Recipe:
+    """Leave out where the run goes, and make data paths hold from any folder."""
+    recipe = Recipe(
+        recipe.name, {k: v for k, v in recipe.settings.items() if k not in ("out", "resume")}, recipe.origins
+    )
+    for key in _PATH_KEYS:
+        path = Path(str(recipe.get(key))).expanduser()
+        if recipe.get(key) is not None and path.exists():
+            recipe = recipe.merged(nested(key, str(path.absolute())), recipe.origins.get(key, ""))
+    return recipe

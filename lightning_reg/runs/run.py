@@ -1,0 +1,125 @@
+"""One run of a recipe, from its settings to its folder."""
+
+import contextlib
+import shlex
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_reg.errors import InputError, RunError
+from lightning_reg.files import replacing, write_text
+from lightning_reg.formats import CHECKPOINT_KEY
+from lightning_reg.runs import report
+from lightning_reg.runs.build import Parts, build, build_module, build_trainer
+from lightning_reg.runs.evaluation import evaluate
+from lightning_reg.runs.folder import RunFolder, claim_folder, write_json
+from lightning_reg.runs.progress import RunProgress
+from lightning_reg.runs.recording import RunRecorder
+from lightning_reg.runs.request import Request, resolve_request
+from lightning_reg.runs.stored import read_checkpoint, rebuild_module
+from lightning_reg.runs.tracking import Tracker
+
+
+@dataclass
+class Result:
+    folder: Path
+    summary: dict[str, Any]
+    wandb: str | None = None  # the run's address, or how to upload it
+
+
+def run(recipe: str | Path | None, overrides: Iterable[str] = ()) -> Result | None:
+    """Train a bundled recipe or a file, as `lightning-reg run` does. Processes but the first return None."""
+    return run_request(resolve_request(recipe, overrides))
+
+
+def run_request(request: Request) -> Result | None:
+    recipe = request.recipe
+    tracker = Tracker.of(recipe)
+    parts = build(recipe)
+    recorder = RunRecorder()
+    trainer = build_trainer(
+        parts, [recorder, RunProgress()] if recipe.get("trainer.enable_progress_bar", True) else [recorder]
+    )
+    checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
+    if checkpoint:
+        read_checkpoint(checkpoint)
+    if not trainer.is_global_zero:
+        recorder.folder = RunFolder(Path())
+        trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
+        _leave_process_group()
+        return None
+    with recipe.blame("data"):
+        parts.data.setup()  # a damaged test file must not come to light only after training
+    recorder.folder = folder = request.resume or RunFolder(claim_folder(request.out, recipe.name))
+    write_text(folder.recipe, recipe.as_yaml())
+    folder.update_manifest(name=recipe.name, overrides=request.overrides)
+    try:
+        if tracker:
+            trainer.loggers = list(
+                tracker.start(recipe, folder.path, folder.path.name, folder.manifest().get("wandb_id"))
+            )
+            folder.update_manifest(wandb_id=tracker.run and tracker.run.id)
+        _fit(trainer, parts, folder, checkpoint)
+        return _conclude(parts, trainer.strategy.root_device, folder, tracker)
+    finally:
+        if tracker:
+            tracker.close(exit_code=1)
+
+
+def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | None) -> None:
+    resume = f"Continue with: lightning-reg run {shlex.quote(f'resume={folder.path}')}"
+    try:
+        trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
+    except SystemExit as stop:  # how Lightning ends on Ctrl-C and SIGTERM
+        raise RunError(f"Stopped. {resume}", 143 if isinstance(stop, SIGTERMException) else 130) from None
+    except InputError as error:
+        if trainer.global_step == 0 and not checkpoint:
+            folder.discard_if_unused()
+            raise
+        raise RunError(f"{error} {resume}") from None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        log = folder.path / "error.log"
+        with contextlib.suppress(OSError):  # the fault may be a full disk
+            log.write_text(traceback.format_exc(), encoding="utf-8")
+        raise RunError(
+            f"Training failed with {type(error).__name__}: {cause} (see {log})\n{resume}"
+        ) from error
+    _leave_process_group()
+
+
+def _leave_process_group() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tracker | None) -> Result:
+    outcome = folder.manifest()["outcome"]
+    if outcome["diverged"] and not outcome["chosen_by"]:
+        kept = " The checkpoints hold the last finite weights." if folder.last.exists() else ""
+        raise RunError(
+            f"The loss stopped being finite in epoch {outcome['epochs'] - 1}. Lower optimizer.lr.{kept}"
+        )
+    # The file is what users get, so the file is what is tested.
+    checkpoint = read_checkpoint(folder.best)
+    settings = checkpoint["hyper_parameters"]
+    own_model = None if "model" in settings else build_module(parts.recipe, parts.data).model
+    module = rebuild_module(
+        checkpoint[CHECKPOINT_KEY]["module"], settings, checkpoint["state_dict"], own_model
+    )
+    evaluation = evaluate(module.to(device), parts.data, parts.calibrate)
+    if "temperature" in evaluation.scores:
+        settings["temperature"] = evaluation.scores["temperature"]
+        with replacing(folder.best) as file:
+            torch.save(checkpoint, file)
+    sizes = {f"{split}_samples": len(parts.data.splits[split]) for split in ("train", "val", "test")}
+    summary = evaluation.scores | outcome | sizes | parts.data.findings(module.cpu()) | {"seed": parts.seed}
+    write_json(folder.summary, summary)
+    pictures = report.write_run_report(folder, parts, summary, evaluation)
+    return Result(folder.path, summary, tracker and tracker.finish(summary, pictures, folder.best))

@@ -1,0 +1,46 @@
+"""A run's summary in sentences, for the terminal and the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_LABELS = {
+    "acc": "accuracy",
+    "loss": "loss",
+    "ece": "calibration error",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "perplexity": "perplexity",
+}
+
+
+def headline(summary: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+    """Return the split that the figures are from, and the figures by their names."""
+    split = "test" if "test_loss" in summary else "val"
+    figures = {}
+    for name, label in _LABELS.items():
+        if (value := summary.get(f"{split}_{name}")) is not None:
+            figures[label] = f"{value:.2%}" if name == "acc" else f"{value:.4g}"
+    return "Test" if split == "test" else "Validation", figures
+
+
+def sentences(summary: Mapping[str, Any]) -> list[str]:
+    weights = "Live" if summary["weights"] == "live" else summary["weights"]
+    why = (
+        f"the best by {summary['chosen_by']}"
+        if summary["chosen_by"]
+        else "the last, as there is no early stopping"
+    )
+    lines = [
+        f"{weights} weights from epoch {summary['best_epoch']} were chosen, {why} "
+        f"(epochs 0 to {summary['epochs'] - 1} took {summary['fit_seconds']:.0f} s)."
+    ]
+    if summary["diverged"]:
+        lines.append("The loss then stopped being finite, which ended the run. Lower optimizer.lr.")
+    if "task_reason" in summary:
+        lines.append(f"The task is {summary['task']}: {summary['task_reason']}.")
+    if "test_ece_uncalibrated" in summary:
+        lines.append(
+            f"A temperature of {summary['temperature']:.2f} took the calibration error from "
+            f"{summary['test_ece_uncalibrated']:.3f} to {summary['test_ece']:.3f}."
+        )
+    return [*lines, summary["advice"]] if "advice" in summary else lines

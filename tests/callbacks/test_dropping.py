@@ -1,0 +1,247 @@
+import warnings
+from functools import partial
+
+import lightning as L
+import pytest
+import timm
+import torch
+from torch import nn
+
+import lightning_reg as reg
+from lightning_reg.nn.overrides import Overrides
+from lightning_reg.nn.stochastic_depth import DroppedBlock, draw_kept, find_blocks
+from tests.toys import Block, Toy, assert_same, fit, loaders
+
+FAMILIES = {
+    "resnet": ("resnet18", {"channels": (8, 8, 8, 8)}, 8),
+    "vit": ("vit_tiny_patch16_224", {"img_size": 32, "depth": 3, "embed_dim": 12}, 3),
+    "convnext": ("convnext_atto", {"depths": (1, 1, 2, 1), "dims": (8, 8, 8, 8), "ls_init_value": 1.0}, 5),
+    "efficientnet": ("test_efficientnet", {}, None),
+    "swin": (
+        "swin_tiny_patch4_window7_224",
+        {"img_size": 32, "depths": (2, 2), "embed_dim": 12, "num_heads": (1, 1), "window_size": 2},
+        4,
+    ),
+}
+
+
+def family_net(family, rate=0.0):
+    name, arguments, _ = FAMILIES[family]
+    return timm.create_model(name, num_classes=3, drop_path_rate=rate, **arguments)
+
+
+def pictures():
+    return (torch.utils.data.DataLoader([(torch.randn(3, 32, 32), i % 3) for i in range(8)], 8),)
+
+
+def fit_net(callbacks, net, **options):
+    make = partial(reg.LitClassifier, net, 3, weight_decay=0)
+    return fit(callbacks, make=make, data=pictures, limit_val_batches=0, **{"max_epochs": 1} | options)[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("built_with", [0.0, 0.3])
+def test_timms_blocks_are_found_and_their_compute_is_skipped(family, built_with):
+    net = family_net(family, built_with)
+    before, blocks, rows = repr(net), find_blocks(net), []
+    assert len(blocks) == (FAMILIES[family][2] or len(blocks)) > 0
+    next(layer for layer in blocks[-1].children()).register_forward_hook(
+        lambda _, inputs, __: rows.append(len(inputs[0]))
+    )
+    for layer in net.modules():
+        if isinstance(layer, reg.DropPath):
+            layer.register_forward_hook(lambda *_: pytest.fail("timm's own dropping still ran"))
+    fit_net([reg.StochasticDepth(0.5)], net)
+    assert rows == [4]
+    assert repr(net) == before
+
+
+@pytest.mark.parametrize("family", ["vit", "convnext", "swin", "efficientnet"])
+def test_a_blocks_expected_output_is_its_output_in_evaluation(family):
+    torch.manual_seed(0)
+    net, inputs = family_net(family).eval(), []
+    block = find_blocks(net)[-1]
+    hook = block.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    with torch.no_grad():
+        net(torch.randn(1, 3, 32, 32))
+        hook.remove()
+        expected = block(inputs[0])
+        DroppedBlock(block, Overrides()).set_rate(0.25)
+        block.training = True
+        outputs = block(inputs[0].expand(8, *inputs[0].shape[1:]))  # two of the eight are dropped
+    assert sum(torch.equal(row, inputs[0][0]) for row in outputs) == 2
+    torch.testing.assert_close(outputs.mean(0, keepdim=True), expected)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("downsamples", [False, True])
+def test_a_resnet_block_gives_what_timms_masking_gives(layout, downsamples):
+    block = family_net("resnet").layer2[0 if downsamples else 1].eval()
+    nn.init.ones_(block.bn2.weight)
+    x = torch.rand(8, 8, 4, 4).contiguous(memory_format=layout).requires_grad_()
+    torch.manual_seed(0)
+    mask = torch.zeros(8, 1, 1, 1).index_fill(0, draw_kept(8, 0.5), 2)
+    block.drop_path = lambda branch: branch * mask
+    expected = block(x)
+    block.drop_path = None
+    DroppedBlock(block, Overrides()).set_rate(0.5)
+    block.training = True
+    torch.manual_seed(0)
+    outputs = block(x)
+    torch.testing.assert_close(outputs, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), [x, block.conv1.weight]) for y in (outputs, expected))
+    )
+    assert outputs.is_contiguous(memory_format=layout)
+
+
+def test_at_least_two_samples_stay_and_low_rates_still_drop():
+    torch.manual_seed(0)
+    assert len(draw_kept(4, 0.99)) == 2
+    assert draw_kept(2, 0.99) is None
+    assert sum(draw_kept(10, 0.02) is not None for _ in range(2000)) == pytest.approx(400, abs=60)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rows"),
+    [
+        ("constant", [12] * 4),
+        ("ramp_up", [42, 32, 20, 6]),
+        ("ramp_down", [6, 20, 32, 42]),
+        (lambda progress: progress > 0.5, [48, 48, 12, 12]),
+    ],
+)
+def test_the_rate_rises_with_depth_and_follows_the_schedule(schedule, rows):
+    module, seen = Toy(), {1: [], 2: []}
+    for depth, sizes in seen.items():
+        module.net[depth].branch.register_forward_hook(lambda _, x, __, sizes=sizes: sizes.append(len(x[0])))
+    rate = 0.75 if rows[0] in (12, 48) else 0.99
+    fit(
+        [reg.StochasticDepth(rate, schedule, ["net.1", "net.2"])],
+        make=lambda: module,
+        data=partial(loaders, 48),
+        limit_val_batches=0,
+    )
+    assert seen[2] == pytest.approx(rows, abs=2)
+    assert seen[1] == pytest.approx([(48 + count) / 2 for count in seen[2]], abs=1)
+
+
+def test_blocks_are_given_as_modules_a_class_or_patterns():
+    by_class, _ = fit([reg.StochasticDepth(0.5, blocks=Block)])
+    assert_same(fit([reg.StochasticDepth(0.5, blocks="net.[12]")])[0], by_class)
+    L.seed_everything(0, verbose=False)
+    module = Toy()
+    state = torch.get_rng_state()
+    fit([reg.StochasticDepth(0.5, blocks=module.net[1:3])], make=lambda: torch.set_rng_state(state) or module)
+    assert_same(module, by_class)
+
+
+def test_a_block_with_another_per_sample_argument_is_masked():
+    class Gated(nn.Module):
+        def forward(self, x, gate):
+            return x + gate
+
+    block = Gated()
+    DroppedBlock(block, Overrides()).set_rate(0.5)
+    outputs = block(torch.zeros(8, 1), torch.arange(1.0, 9)[:, None])
+    assert sorted((outputs[:, 0] / torch.arange(1, 9)).tolist()) == [0] * 4 + [2] * 4
+
+
+def test_stochastic_depth_says_when_it_cannot_act():
+    with pytest.raises(reg.InputError, match="found no residual block"):
+        fit([reg.StochasticDepth()])
+    with pytest.raises(reg.InputError, match="each changes the shape"):
+        fit([reg.StochasticDepth(0.5, blocks="net.0")])
+
+
+def test_dropout_follows_its_schedule_and_is_put_back():
+    rates = []
+    module = Toy()
+    module.net[3].register_forward_pre_hook(
+        lambda layer, _: rates.append(layer.p) if layer.training else None
+    )
+    fit([reg.DropoutSchedule(0.8, "ramp_up")], make=lambda: module, max_epochs=1)
+    assert rates == pytest.approx([0.1, 0.3, 0.5, 0.7])
+    assert module.net[3].p == 0.1
+
+
+def test_dropout_is_inverted():
+    seen = []
+    module = Toy(dropout=0)
+    module.net[3].register_forward_hook(
+        lambda layer, x, y: seen.append((y / x[0]).round(decimals=4)) if layer.training else None
+    )
+    fit([reg.DropoutSchedule(0.5)], make=lambda: module, max_steps=1)
+    assert seen[0].unique().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("make", [partial(family_net, "resnet"), partial(family_net, "vit")])
+def test_dropout_acts_on_timm_models_built_without_it(make):
+    outputs = []
+
+    class Twice(L.Callback):
+        def on_train_batch_end(self, trainer, module, loss, batch, batch_idx):
+            outputs.append(torch.equal(module(batch[0]), module(batch[0])))
+
+    fit_net([Twice()], make())
+    fit_net([Twice(), reg.DropoutSchedule(0.5)], make())
+    assert outputs == [True, False]
+
+
+def test_attention_dropout_is_set_and_patterns_choose():
+    class Watch(L.Callback):
+        def on_train_batch_end(self, trainer, module, *args):
+            self.rates = module.attention.dropout, module.net[3].p
+
+    module, watch = Toy(), Watch()
+    module.attention = nn.MultiheadAttention(4, 1)
+    fit([reg.DropoutSchedule(0.3, exclude="net"), watch], make=lambda: module)
+    assert watch.rates == (0.3, 0.1)
+
+
+def without(kind):
+    module = Toy(norm=kind is not nn.BatchNorm1d)
+    module.net[3] = nn.Identity()
+    return module
+
+
+def test_dropout_and_ghost_batches_say_when_they_cannot_act():
+    with pytest.raises(reg.InputError, match="found no dropout"):
+        fit([reg.DropoutSchedule(0.1)], make=partial(without, nn.Dropout))
+    with pytest.raises(reg.InputError, match="found no BatchNorm"):
+        fit([reg.GhostBatchNorm(4)], make=partial(without, nn.BatchNorm1d))
+    with pytest.raises(reg.InputError, match="cannot split batches of 12"):
+        fit([reg.GhostBatchNorm(32)])
+
+
+def test_dropout_ahead_of_batch_norm_is_pointed_out_once():
+    def backwards():
+        module = Toy()
+        module.net.insert(1, nn.Dropout(0.2))
+        return module
+
+    for make, expected in ((Toy, 0), (backwards, 1)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit([reg.EMA(), reg.SAM()], make=make)
+        assert (
+            sum("'net.1' feeds the BatchNorm 'net.2.branch.1'" in str(w.message) for w in caught) == expected
+        )
+        assert sum(w.category is reg.RegularizationWarning for w in caught) == expected
+
+
+@pytest.mark.parametrize(("batch_size", "chunks"), [(12, [4, 4, 4]), (10, [4, 4, 2]), (9, [4, 5])])
+def test_ghost_batch_norm_is_batch_norm_on_each_chunk(batch_size, chunks):
+    module, seen = Toy(), []
+    module.net[1].branch[1].register_forward_hook(lambda _, x, y: seen.append((x[0].detach(), y.detach())))
+    fit(
+        [reg.GhostBatchNorm(4)],
+        make=lambda: module,
+        data=partial(loaders, batch_size),
+        max_steps=1,
+        limit_val_batches=0,
+    )
+    ((x, y),) = seen
+    reference = nn.BatchNorm1d(8)
+    torch.testing.assert_close(y, torch.cat([reference(chunk) for chunk in x.split(chunks)]))
+    torch.testing.assert_close(module.net[1].branch[1].running_var, reference.running_var)
