@@ -114,10 +114,7 @@ def main() -> None:
         for size, count in options.shapes or ALONE_SHAPES:
             x, y, peers = batch(size, count)
             theirs = peers.alone()
-            rows = [
-                [name, *measure(call, theirs[name], count, options.repeats)]
-                for name, call in alone(x, y).items()
-            ]
+            rows = [[name, *measure(call, theirs[name], count, options.repeats)] for name, call in alone(x, y).items()]
             print(f"Each transform alone at {size} px, batch {count}, in images a second:\n")
             print(markdown_table(["", *columns], rows), end="\n\n", flush=True)
 

@@ -68,9 +68,7 @@ class Peers:
     def albumentations(self, *transforms: Any) -> Calls:
         # A lone transform is called bare, which spares it the checks of Compose.
         transform = A.Compose(transforms) if len(transforms) > 1 else transforms[0]
-        return {
-            "albumentations": lambda: _collate([transform(image=image)["image"] for image in self.pixels])
-        }
+        return {"albumentations": lambda: _collate([transform(image=image)["image"] for image in self.pixels])}
 
     def pillow(self, name: str, *transforms: Any) -> Calls:
         transform = _chain(transforms)
@@ -102,9 +100,7 @@ class Peers:
 
     def alone(self) -> dict[str, Calls]:
         size, nearest = self.size, {"interpolation": Image.Resampling.NEAREST}
-        augmix = auto_augment.augment_and_mix_transform(
-            "augmix-m3-w3", {"interpolation": Image.Resampling.BILINEAR}
-        )
+        augmix = auto_augment.augment_and_mix_transform("augmix-m3-w3", {"interpolation": Image.Resampling.BILINEAR})
         batch = torch.stack(self.tensors)
         floats = _normalize(batch)
         erasing = RandomErasing(device="cpu")
@@ -147,9 +143,7 @@ class Peers:
 
     def _mixers(self, x: Tensor, mixup_alpha: float, cutmix_alpha: float, theirs: Any = None) -> Calls:
         """timm overwrites its input, so it is given a copy. torchvision draws once for the whole batch."""
-        mixer = timm.data.Mixup(
-            mixup_alpha, cutmix_alpha, mode="elem", label_smoothing=0, num_classes=CLASSES
-        )
+        mixer = timm.data.Mixup(mixup_alpha, cutmix_alpha, mode="elem", label_smoothing=0, num_classes=CLASSES)
         calls: Calls = {"timm": lambda: mixer(x.clone(), self.labels)}
         return calls | ({"torchvision": partial(theirs, x, self.labels)} if theirs else {})
 

@@ -14,7 +14,13 @@ from .callbacks.sam import SAM as SAM
 from .callbacks.soft_targets import LabelSmoothing as LabelSmoothing
 from .callbacks.soft_targets import Mix as Mix
 from .callbacks.swa import SWA as SWA
+from .data.audio import AudioDataModule as AudioDataModule
 from .data.image.module import ImageDataModule as ImageDataModule
+from .data.tabular.module import TabularDataModule as TabularDataModule
+from .data.text.corpus import CorpusDataModule as CorpusDataModule
+from .data.text.module import TextDataModule as TextDataModule
+from .diagnostics import capacity as capacity
+from .diagnostics.uncertainty import mc_dropout as mc_dropout
 from .errors import InputError as InputError
 from .errors import RegularizationWarning as RegularizationWarning
 from .functional.targets import hard_labels as hard_labels
@@ -27,4 +33,9 @@ from .nn.experts import MixtureOfExperts as MixtureOfExperts
 from .nn.experts import balance_loss as balance_loss
 from .nn.tying import tie_weights as tie_weights
 from .optim.groups import decay_groups as decay_groups
+from .runs.export import export as export
+from .runs.predictor import load as load
 from .runs.run import run as run
+from .studies.ablate import ablate as ablate
+from .studies.bias_variance import bias_variance as bias_variance
+from .studies.tune import tune as tune

@@ -10,8 +10,7 @@ from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 from annotated_types import Ge, Gt, Le, Lt
 from pydantic import AllowInfNan, ConfigDict, TypeAdapter, ValidationError
 
-from lightning_reg.errors import ArgumentError as ArgumentError
-from lightning_reg.errors import suggest
+from lightning_reg.errors import ArgumentError, suggest
 
 Probability = Annotated[float, Ge(0), Le(1)]
 Fraction = Annotated[float, Ge(0), Lt(1)]

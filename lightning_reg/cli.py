@@ -24,9 +24,7 @@ def _cp(arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     from lightning_reg.runs.request import resolve_request
 
-    request = resolve_request(
-        arguments.recipe, arguments.overrides
-    )  # ahead of torch, so that it fails at once
+    request = resolve_request(arguments.recipe, arguments.overrides)  # ahead of torch, so that it fails at once
     _quieten()
     from lightning_reg.runs import wording
     from lightning_reg.runs.run import run_request
@@ -47,9 +45,7 @@ def _study(arguments: argparse.Namespace) -> None:
     _quieten()
     import lightning_reg
 
-    options = {
-        k: v for k, v in vars(arguments).items() if k not in ("command", "action", "recipe", "overrides")
-    }
+    options = {k: v for k, v in vars(arguments).items() if k not in ("command", "action", "recipe", "overrides")}
     print(getattr(lightning_reg, arguments.command.replace("-", "_"))(recipe, **options))
 
 
@@ -90,9 +86,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="lightning-reg", description="Train regularised models from recipes.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
-    def command(
-        name: str, action: Callable[[argparse.Namespace], None], summary: str, recipe: bool = True
-    ) -> Any:
+    def command(name: str, action: Callable[[argparse.Namespace], None], summary: str, recipe: bool = True) -> Any:
         own = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         own.set_defaults(command=name, action=action)
         if recipe:
@@ -108,14 +102,10 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
                 help="as in trainer.max_epochs=10; null removes",
             )
         if action is _study:
-            own.add_argument(
-                "--jobs", type=int, help="trials side by side (default: one for each GPU, or each core)"
-            )
+            own.add_argument("--jobs", type=int, help="trials side by side (default: one for each GPU, or each core)")
         elif action in (_predict, _export):
             own.add_argument("run", help="a run's folder, a checkpoint or an export")
-            own.add_argument(
-                "--model", metavar="IMPORT.PATH", help="what makes the net, if the run trained your own"
-            )
+            own.add_argument("--model", metavar="IMPORT.PATH", help="what makes the net, if the run trained your own")
         return own
 
     command("ls", _ls, "list the bundled recipes", recipe=False)
@@ -124,19 +114,19 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     keys = "a setting, or KEY=a,b,c with its values"
     ablate = command("ablate", _study, "measure what each regulariser adds")
     ablate.add_argument("--seeds", type=int, default=3, help="runs of each variant (default: 3)")
-    ablate.add_argument(
-        "--alone", action="store_true", help="add each one alone, instead of leaving each out"
-    )
+    ablate.add_argument("--alone", action="store_true", help="add each one alone, instead of leaving each out")
+    ablate.add_argument("--metric", help="default: val_acc, or val_rmse")
+    ablate.add_argument("--test", action="store_true", help="score the test split, for a final table")
     tune = command("tune", _study, "choose strengths on validation data")
-    tune.add_argument(
-        "--over", action="append", required=True, metavar="KEY", help=f"{keys}; may be repeated"
-    )
+    tune.add_argument("--over", action="append", required=True, metavar="KEY", help=f"{keys}; may be repeated")
     tune.add_argument("--folds", type=int, help="cross-validate, instead of using the validation split")
     tune.add_argument("--trials", type=int, default=30, help="for several keys (default: 30)")
-    tune.add_argument("--metric", default="val_loss", help="the figure to choose by (default: val_loss)")
+    tune.add_argument("--metric", help="the figure to choose by (default: the calibrated validation loss)")
+    tune.add_argument("--no-refine", dest="refine", action="store_false", help="try the grid and nothing else")
     decompose = command("bias-variance", _study, "split the error into bias and variance")
     decompose.add_argument("--over", metavar="KEY", help=keys)
     decompose.add_argument("--resamples", type=int, default=10, help="refits for each value (default: 10)")
+    decompose.add_argument("--noise", type=float, help="the variance of the targets' noise, if you know it")
     predict = command("predict", _predict, "answer on new data", recipe=False)
     predict.add_argument("input", help="a file, or a folder of images or clips")
     predict.add_argument("--out", required=True, metavar="FILE.csv")

@@ -12,5 +12,5 @@ regularize:
   mix: {mixup_alpha: 0.2, cutmix_alpha: 1.0, p: 0.25}
   label_smoothing: {epsilon: 0.1}
   ema: {decay: 0.999}
-  early_stopping: {patience: 15}
+  early_stopping: {monitor: val_loss_calibrated, patience: 15}
 length: {epochs: 40, min_steps: 1000}

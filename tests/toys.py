@@ -23,9 +23,7 @@ class Block(nn.Module):
 
 
 def net(norm=True, dropout=0.1):
-    return nn.Sequential(
-        nn.Linear(6, 8), Block(8, norm), Block(8, norm), nn.Dropout(dropout), nn.Linear(8, CLASSES)
-    )
+    return nn.Sequential(nn.Linear(6, 8), Block(8, norm), Block(8, norm), nn.Dropout(dropout), nn.Linear(8, CLASSES))
 
 
 class Toy(L.LightningModule):
@@ -109,9 +107,7 @@ def assert_same(first, second, **tolerance):
 
 
 def differ(first, second):
-    return any(
-        not torch.equal(a, b) for a, b in zip(weights(first).values(), weights(second).values(), strict=True)
-    )
+    return any(not torch.equal(a, b) for a, b in zip(weights(first).values(), weights(second).values(), strict=True))
 
 
 class Record(L.Callback):
@@ -119,11 +115,7 @@ class Record(L.Callback):
 
     def __init__(self, hook):
         self.seen = []
-        setattr(
-            self,
-            hook,
-            lambda trainer, module, *args: trainer.sanity_checking or self.seen.append(weights(module)),
-        )
+        setattr(self, hook, lambda trainer, module, *args: trainer.sanity_checking or self.seen.append(weights(module)))
 
 
 def save_all(**options):

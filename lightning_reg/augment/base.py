@@ -9,7 +9,8 @@ from annotated_types import Ge, Le
 from pydantic import AllowInfNan, BeforeValidator
 from torch import Tensor
 
-from lightning_reg.arguments import ArgumentError, PositiveCount
+from lightning_reg.arguments import PositiveCount
+from lightning_reg.errors import ArgumentError
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ Interpolation = Annotated[Literal["nearest", "bilinear"], EnumAsValue]
 class Transform:
     """A transform of whole batches. `stage` tells a data pipeline where it belongs."""
 
-    stage: ClassVar[Literal["crop", "pixels", "normalize", "mix"]]
+    stage: ClassVar[Literal["crop", "pixels", "normalize", "mix", "waveform", "spectrogram", "text", "tokens", "rows"]]
 
     def __repr__(self) -> str:
         # An argument that admits one value only, such as `inplace`, is not stored.

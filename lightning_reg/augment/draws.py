@@ -20,11 +20,7 @@ def generator() -> np.random.Generator:
 
 
 def boxes(
-    rng: np.random.Generator,
-    sizes: Array,
-    scale: tuple[float, float],
-    ratio: tuple[float, float],
-    margin: int = 0,
+    rng: np.random.Generator, sizes: Array, scale: tuple[float, float], ratio: tuple[float, float], margin: int = 0
 ) -> tuple[Array, Array]:
     """Draw a box in each image of the N×2 `sizes`: uniform in area, log-uniform in width over height.
 
@@ -42,3 +38,9 @@ def boxes(
     extents = attempts[:, first, images] * found
     corners = rng.random(extents.shape) * (limits - extents + 1)
     return np.concatenate([corners, extents]).T.astype(np.int64), found
+
+
+def normal(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+    """Standard normal values, made on a tensor's device from one draw of the CPU's generator."""
+    source = torch.Generator(like.device).manual_seed(seed())
+    return torch.randn(shape, generator=source, dtype=like.dtype, device=like.device)

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_reg.arguments import ArgumentError, NonNegative, Positive, PositiveCount, Probability, checked
+from lightning_reg.arguments import NonNegative, Positive, PositiveCount, Probability, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import Transform
 from lightning_reg.augment.normalize import Normalize
 from lightning_reg.augment.primitives.plans import Mixing, Scaling
+from lightning_reg.errors import ArgumentError
 from lightning_reg.functional.targets import soft_targets
 
 Inputs = TypeVar("Inputs", bound=Tensor | Sequence[Tensor])
@@ -77,9 +78,7 @@ class RandomMix(Transform):
             )
         if y.ndim == 0 or any(batch.shape[:1] != y.shape[:1] for batch in inputs):
             got = ", ".join(str(tuple(batch.shape)) for batch in inputs)
-            raise ValueError(
-                f"{name} takes a batch of N samples and N labels, got {got} and labels {tuple(y.shape)}."
-            )
+            raise ValueError(f"{name} takes a batch of N samples and N labels, got {got} and labels {tuple(y.shape)}.")
         if self.num_classes is not None:
             # A column of labels is one label for each sample, not a map of them.
             column = y.shape[1:] == (1,) and not y.is_floating_point()

@@ -23,10 +23,7 @@ class Normalize(Transform):
 
     @checked
     def __init__(
-        self,
-        mean: Mean | tuple[Mean, ...],
-        std: Deviation | tuple[Deviation, ...],
-        inplace: Literal[False] = False,
+        self, mean: Mean | tuple[Mean, ...], std: Deviation | tuple[Deviation, ...], inplace: Literal[False] = False
     ) -> None:
         self.mean = mean
         self.std = std
@@ -39,7 +36,5 @@ class Normalize(Transform):
         """Check the images, and return the map that normalises them."""
         self._check(images)
         channels = images.shape[1]
-        mean, std = np.array(
-            [per_channel("mean", self.mean, channels), per_channel("std", self.std, channels)]
-        )
+        mean, std = np.array([per_channel("mean", self.mean, channels), per_channel("std", self.std, channels)])
         return Scaling(1 / (255 * std), -mean / std)

@@ -7,11 +7,12 @@ import numpy as np
 from annotated_types import Ge, Le
 from torch import Tensor
 
-from lightning_reg.arguments import ArgumentError, Count, Positive, PositiveCount, checked
+from lightning_reg.arguments import Count, Positive, PositiveCount, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import EnumAsValue, Fill, Interpolation, Transform
 from lightning_reg.augment.menu import Menu, Scale
 from lightning_reg.augment.operations import Canvas
+from lightning_reg.errors import ArgumentError
 
 Bins = Annotated[int, Ge(2)]
 

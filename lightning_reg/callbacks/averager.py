@@ -31,10 +31,7 @@ class Averager(Regularizer):
         return self.running().weights if self.has_started() else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "count": int(self.count),
-            "average": self._running.gather() if self._running else self._stored,
-        }
+        return {"count": int(self.count), "average": self._running.gather() if self._running else self._stored}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.count, self._stored, self._running = state_dict["count"], state_dict["average"], None

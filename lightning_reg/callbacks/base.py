@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,6 +17,8 @@ from lightning_reg.nn.weights import Weights
 
 if TYPE_CHECKING:
     from lightning_reg.callbacks.keeper import Keeper
+
+C = TypeVar("C")
 
 # 1.0, or under a GradScaler with a fused optimizer a tensor that is 0 for a skipped step. Multiplying by it,
 # instead of asking it, keeps the GPU from synchronising.
@@ -87,6 +89,14 @@ class Regularizer(Callback):
         return {name: value for name, value in vars(self).items() if name != "keeper"}
 
 
+def callbacks_of(trainer: Any, kind: type[C]) -> list[C]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
+
+def is_dev_run(trainer: Any) -> bool:
+    return bool(trainer.fast_dev_run)
+
+
 def total_steps(trainer: Trainer) -> float:
     """Return the length of the run in optimizer steps, which is infinite when it is not known."""
     steps = trainer.estimated_stepping_batches
@@ -101,7 +111,7 @@ def require_length(trainer: Trainer, what: str) -> None:
 def progress(trainer: Trainer, within_batch: float) -> float:
     """Return the share of the run that is done, counting `within_batch` of the batch under way."""
     by_steps = by_epochs = 0.0
-    batches = trainer.fit_loop.epoch_loop.batch_progress
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress
     if trainer.max_steps > 0:
         stepped = batches.current.processed > batches.current.completed
         by_steps = (trainer.global_step + (0 if stepped else within_batch)) / trainer.max_steps

@@ -20,7 +20,7 @@ def training_batches(trainer: Trainer, limit: int) -> Iterator[Any]:
     """Pass over the training data once more. This restarts persistent workers, so do it between epochs."""
     loaders = trainer.fit_loop._combined_loader
     assert loaders is not None
-    for batch, _, _ in islice(CombinedLoader(loaders.iterables, loaders._mode), limit):  # type: ignore[arg-type]
+    for batch, _, _ in islice(CombinedLoader(loaders.iterables, loaders._mode), limit):
         yield on_device(trainer, batch)
 
 

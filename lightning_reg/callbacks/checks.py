@@ -4,10 +4,10 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 
-from lightning.pytorch import Trainer, strategies
+from lightning.pytorch import Callback, Trainer, strategies
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from lightning_reg.callbacks.base import Regularizer, total_steps
+from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, total_steps
 from lightning_reg.errors import InputError, RegularizationWarning
 from lightning_reg.optim.step_size import decay_per_step
 
@@ -17,20 +17,18 @@ _NEGLIGIBLE_SHRINKAGE = 0.01
 
 
 def smooths_targets(trainer: Trainer) -> bool:
-    return any(hasattr(callback, "target_smoothing") for callback in trainer.callbacks)
+    return any(hasattr(callback, "target_smoothing") for callback in callbacks_of(trainer, Callback))
 
 
 def check_company(trainer: Trainer, regularizers: Sequence[Regularizer]) -> None:
     """Refuse callbacks and strategies that cannot be right together."""
     for kind, count in Counter(type(r) for r in regularizers if r.unique).items():
         if count > 1:
-            raise InputError(
-                f"The Trainer has {count} {kind.__name__} callbacks, which would act twice. Keep one."
-            )
+            raise InputError(f"The Trainer has {count} {kind.__name__} callbacks, which would act twice. Keep one.")
     ours = next((type(r).__name__ for r in regularizers if r.touches_weights), None)
     if ours is None:
         return
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer, Callback):
         if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
             raise InputError(
                 f"Lightning's {type(callback).__name__} swaps weights behind the back of lightning_reg's {ours}. "
@@ -38,16 +36,12 @@ def check_company(trainer: Trainer, regularizers: Sequence[Regularizer]) -> None
             )
     strategy = trainer.strategy
     name = type(strategy).__name__
-    if (
-        isinstance(strategy, strategies.ModelParallelStrategy)
-        and strategy.device_mesh["tensor_parallel"].size() > 1
-    ):
+    if isinstance(strategy, strategies.ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
         name += " with tensor parallelism"
     elif not isinstance(strategy, _REFUSED_STRATEGIES):
         return
     raise InputError(
-        f"{ours} does not work under {name}. Use DDP, or FSDP2 through "
-        "ModelParallelStrategy(tensor_parallel_size=1)."
+        f"{ours} does not work under {name}. Use DDP, or FSDP2 through ModelParallelStrategy(tensor_parallel_size=1)."
     )
 
 
@@ -60,7 +54,7 @@ def check_optimizers(trainer: Trainer, regularizers: Sequence[Regularizer]) -> N
                 "Its constructor has to call torch.optim.Optimizer's."
             )
         shrinkage = decay_per_step(optimizer) * steps
-        if 0 < shrinkage < _NEGLIGIBLE_SHRINKAGE and trainer.is_global_zero and not trainer.fast_dev_run:
+        if 0 < shrinkage < _NEGLIGIBLE_SHRINKAGE and trainer.is_global_zero and not is_dev_run(trainer):
             warnings.warn(
                 f"Weight decay is too small to matter: over these {steps} steps it shrinks the weights by at most "
                 f"{100 * shrinkage:.2g}%. Raise it (0.05 to 0.5 is usual for AdamW), or set it to 0.",

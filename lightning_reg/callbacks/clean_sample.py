@@ -39,11 +39,7 @@ class CleanSample:
 
     def targets(self) -> Tensor | None:
         found = [targets_of(batch) for batch in self.batches]
-        return (
-            torch.cat([part.flatten() for part in found if part is not None])
-            if found[0] is not None
-            else None
-        )
+        return torch.cat([part.flatten() for part in found if part is not None]) if found[0] is not None else None
 
 
 def targets_of(batch: Any) -> Tensor | None:
@@ -51,26 +47,18 @@ def targets_of(batch: Any) -> Tensor | None:
     return batch[1] if is_pair else None
 
 
-def _clean_loader(trainer: Trainer, size: int) -> Iterable[Any]:
+def _clean_loader(trainer: Any, size: int) -> Iterable[Any]:
     if hasattr(trainer.datamodule, "clean_train_dataloader"):
         return trainer.datamodule.clean_train_dataloader()
     loader = trainer.train_dataloader
-    if (
-        not isinstance(loader, DataLoader)
-        or isinstance(loader.dataset, IterableDataset)
-        or not loader.batch_size
-    ):
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
         return ()
     # A sampler may keep part of the dataset for validation.
     rows = torch.as_tensor(getattr(loader.sampler, "indices", range(len(loader.dataset))))  # type: ignore[arg-type]
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:size]]
-    sample = DataLoader(
-        loader.dataset, loader.batch_size, sampler=rows.tolist(), collate_fn=loader.collate_fn
-    )
+    sample = DataLoader(loader.dataset, loader.batch_size, sampler=rows.tolist(), collate_fn=loader.collate_fn)
     first, again = (_tensors(next(iter(sample))) for _ in range(2))
-    same = all(
-        a.shape == b.shape and a.allclose(b, equal_nan=True) for a, b in zip(first, again, strict=False)
-    )
+    same = all(a.shape == b.shape and a.allclose(b, equal_nan=True) for a, b in zip(first, again, strict=False))
     if not same and trainer.is_global_zero:
         warnings.warn(
             "The training dataset augments its samples, so OverfitMonitor's gap will be too small. Give it a "

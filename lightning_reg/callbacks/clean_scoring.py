@@ -36,15 +36,11 @@ def score_batches(trainer: Trainer, pl_module: LightningModule, batches: Iterabl
             with trainer.precision_plugin.val_step_context():
                 pl_module.validation_step(*step_arguments(pl_module.validation_step, batch, batch_idx))
         scores = {
-            name: sum(float(v) * n for v, n in pairs) / sum(n for _, n in pairs)
-            for name, pairs in values.items()
+            name: sum(float(v) * n for v, n in pairs) / sum(n for _, n in pairs) for name, pairs in values.items()
         }
         scores |= {name: float(metric.compute()) for name, metric in metrics.items()}
     device = trainer.strategy.root_device
-    return {
-        name: float(trainer.strategy.reduce(torch.tensor(scores[name], device=device)))
-        for name in sorted(scores)
-    }
+    return {name: float(trainer.strategy.reduce(torch.tensor(scores[name], device=device))) for name in sorted(scores)}
 
 
 @contextmanager
@@ -66,9 +62,7 @@ def _detached_copy(value: Any) -> Any:
         duplicate = copy.copy(value)
         duplicate.update({key: _detached_copy(item) for key, item in value.items()})
         return duplicate
-    return (
-        value.clone() if isinstance(value, Tensor) else copy.copy(value) if isinstance(value, list) else value
-    )
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value) if isinstance(value, list) else value
 
 
 _BLANK = LightningModule()

@@ -63,9 +63,7 @@ class MaxNorm(_Constraint):
         if self.per == "tensor" or weight.ndim == 1:
             return sharding.whole(torch.linalg.vector_norm(weight))
         # FSDP2 shards along the first dimension, so each unit lies in one process.
-        return torch.linalg.vector_norm(
-            sharding.local(weight), dim=tuple(range(1, weight.ndim)), keepdim=True
-        )
+        return torch.linalg.vector_norm(sharding.local(weight), dim=tuple(range(1, weight.ndim)), keepdim=True)
 
     def strength(self) -> dict[str, float | Tensor]:
         return {self.label("max_norm"): self.radius}

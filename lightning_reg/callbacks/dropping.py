@@ -50,9 +50,7 @@ class StochasticDepth(_ScheduledRate):
     order = 20
 
     @checked
-    def __init__(
-        self, rate: Rate = 0.1, schedule: Schedule = "constant", blocks: Blocks | None = None
-    ) -> None:
+    def __init__(self, rate: Rate = 0.1, schedule: Schedule = "constant", blocks: Blocks | None = None) -> None:
         self.rate, self.schedule, self.blocks = rate, schedule, blocks
         self.reset()
 
@@ -61,9 +59,7 @@ class StochasticDepth(_ScheduledRate):
         self._changes_shape: list[bool] = []
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Overrides) -> None:
-        blocks = (
-            find_blocks(pl_module) if self.blocks is None else select_layers(pl_module, self.blocks, "blocks")
-        )
+        blocks = find_blocks(pl_module) if self.blocks is None else select_layers(pl_module, self.blocks, "blocks")
         if not blocks:
             raise InputError(
                 "StochasticDepth found no residual block that it knows. Name them with `blocks=`: the modules, "
@@ -79,9 +75,7 @@ class StochasticDepth(_ScheduledRate):
 
     def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         if all(block.changes_shape and not block.has_slots for block in self._dropped):
-            raise InputError(
-                "StochasticDepth can drop none of the `blocks`: each changes the shape of its input."
-            )
+            raise InputError("StochasticDepth can drop none of the `blocks`: each changes the shape of its input.")
         self.current_rate = self.rate * self._share(trainer)
         for depth, block in enumerate(self._dropped, start=1):
             block.set_rate(self.current_rate * depth / len(self._dropped))
@@ -111,18 +105,14 @@ class DropoutSchedule(_ScheduledRate):
 
     @checked
     def __init__(
-        self,
-        rate: Rate,
-        schedule: Schedule = "constant",
-        *,
-        include: Patterns = None,
-        exclude: Patterns = None,
+        self, rate: Rate, schedule: Schedule = "constant", *, include: Patterns = None, exclude: Patterns = None
     ) -> None:
         self.rate, self.schedule, self.include, self.exclude = rate, schedule, include, exclude
         self.reset()
 
     def reset(self) -> None:
         self._sites: list[DropoutSite] = []
+        self.dropout_rates: dict[str, float] = {}  # our modules store these, for Monte Carlo dropout
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Overrides) -> None:
         sites = find_dropout(pl_module)
@@ -131,6 +121,7 @@ class DropoutSchedule(_ScheduledRate):
         if not names:
             raise InputError("DropoutSchedule found no dropout to set. Add an `nn.Dropout` to the model.")
         self._sites = [sites[name] for name in names]
+        self.dropout_rates = dict.fromkeys(sorted(names), self.rate)
         self._compiled = is_compiled(pl_module)
         for layer, attribute in self._sites:
             overrides.set(layer, attribute, self.rate)

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_reg.arguments import Count, NonNegative, checked
-from lightning_reg.callbacks.base import Regularizer, epoch_is_complete
+from lightning_reg.callbacks.base import Regularizer, callbacks_of, epoch_is_complete, is_dev_run
 from lightning_reg.nn.weights import Weights
 
 
@@ -126,9 +126,7 @@ class EarlyStopping(Regularizer, callbacks.EarlyStopping):
         if trainer.world_size == 1:
             return score
         # A metric that was logged without `sync_dist` differs between processes.
-        return trainer.strategy.reduce(score.to(trainer.strategy.root_device, torch.float64, copy=True)).to(
-            score
-        )
+        return trainer.strategy.reduce(score.to(trainer.strategy.root_device, torch.float64, copy=True)).to(score)
 
     def _keep_if_best(self, trainer: Trainer) -> None:
         if self.monitor not in trainer.callback_metrics:
@@ -142,7 +140,7 @@ class EarlyStopping(Regularizer, callbacks.EarlyStopping):
             self._weights = owner.snapshot() if self.restore_best else None
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
-        if trainer.fast_dev_run or not self._validate_condition_metric(trainer.callback_metrics):
+        if is_dev_run(trainer) or not self._validate_condition_metric(trainer.callback_metrics):
             return
         score = self._score(trainer)
         self._last_score = float(score)
@@ -156,7 +154,7 @@ class EarlyStopping(Regularizer, callbacks.EarlyStopping):
         elif earlier != Reason.STOPPING_THRESHOLD:
             self._clear_stop()
             if earlier != Reason.NOT_STOPPED:  # `min_epochs` held the stop back, and the score has recovered
-                stoppers = (c for c in trainer.callbacks if isinstance(c, callbacks.EarlyStopping))
+                stoppers = callbacks_of(trainer, callbacks.EarlyStopping)
                 trainer.should_stop = any(c.stopping_reason != Reason.NOT_STOPPED for c in stoppers)
         if message and self.verbose:
             self._log_info(trainer, message, self.log_rank_zero_only)
@@ -165,9 +163,7 @@ class EarlyStopping(Regularizer, callbacks.EarlyStopping):
         waiting = next((r for r in self.keeper.regularizers if r.is_waiting()), None)
         if waiting is not None and not self._said_waiting:
             self._said_waiting = True
-            rank_zero_info(
-                f"Patience has run out, but training goes on: {type(waiting).__name__} has yet to start."
-            )
+            rank_zero_info(f"Patience has run out, but training goes on: {type(waiting).__name__} has yet to start.")
         return waiting is not None
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_reg.arguments import Count, Fraction, PositiveCount, checked
 from lightning_reg.callbacks.averager import Averager
-from lightning_reg.callbacks.base import Applied, total_steps
+from lightning_reg.callbacks.base import Applied, is_dev_run, total_steps
 from lightning_reg.errors import InputError
 from lightning_reg.functional.averaging import ema_weight
 
@@ -26,24 +26,14 @@ class EMA(Averager):
 
     @checked
     def __init__(
-        self,
-        decay: Fraction = 0.999,
-        warmup: bool = True,
-        every_n_steps: PositiveCount = 1,
-        *,
-        start_step: Count = 0,
+        self, decay: Fraction = 0.999, warmup: bool = True, every_n_steps: PositiveCount = 1, *, start_step: Count = 0
     ) -> None:
-        self.decay, self.warmup, self.every_n_steps, self.start_step = (
-            decay,
-            warmup,
-            every_n_steps,
-            start_step,
-        )
+        self.decay, self.warmup, self.every_n_steps, self.start_step = (decay, warmup, every_n_steps, start_step)
         self.reset()
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         first_update = self.start_step + self.every_n_steps
-        if first_update > total_steps(trainer) and not trainer.fast_dev_run:
+        if first_update > total_steps(trainer) and not is_dev_run(trainer):
             raise InputError(
                 f"EMA would first update at step {first_update}, but the run has {total_steps(trainer)} steps. "
                 "Lower every_n_steps or start_step."

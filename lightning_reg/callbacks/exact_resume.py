@@ -62,13 +62,9 @@ class ExactResume(Regularizer):
             self._position = LoopPosition(trainer.current_epoch + 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._random_at_end = random_state(
-            trainer.strategy.root_device
-        )  # for a checkpoint saved after the fit
+        self._random_at_end = random_state(trainer.strategy.root_device)  # for a checkpoint saved after the fit
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.global_step == 0 and not self._position.batches_done:
             return
         position = vars(self._position) | {"plateau_step_due": self._position.epoch > trainer.current_epoch}
@@ -88,9 +84,7 @@ class ExactResume(Regularizer):
             torch.distributed.all_gather_object(processes, own)
         checkpoint[self.state_key] = {"position": position, "processes": processes}
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._stored = checkpoint.get(self.state_key) if trainer.state.fn == "fit" else None
         if self._stored:
             self._position = LoopPosition(**self._stored["position"])

@@ -31,9 +31,7 @@ def _refuse_second_smoothing(where: str, epsilon: float) -> None:
 
 
 class _LossWatch(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.cross_entropy:
             _refuse_second_smoothing("F.cross_entropy", kwargs["label_smoothing"])
         return func(*args, **(kwargs or {}))

@@ -28,9 +28,7 @@ class GhostBatchNorm(Regularizer):
         if not layers:
             raise InputError("GhostBatchNorm found no BatchNorm layer.")
         if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
-            raise InputError(
-                "GhostBatchNorm makes the groups smaller and SyncBatchNorm makes them larger. Use one."
-            )
+            raise InputError("GhostBatchNorm makes the groups smaller and SyncBatchNorm makes them larger. Use one.")
         for layer in layers:
             overrides.set(layer, "forward", partial(in_ghost_batches, layer, layer.forward, self.size))
 
@@ -38,9 +36,7 @@ class GhostBatchNorm(Regularizer):
         loader: Any = trainer.train_dataloader
         batch_size = getattr(getattr(loader, "batch_sampler", None) or loader, "batch_size", None)
         if batch_size is not None and batch_size <= self.size + 1:
-            raise InputError(
-                f"GhostBatchNorm(size={self.size}) cannot split batches of {batch_size}. Lower `size`."
-            )
+            raise InputError(f"GhostBatchNorm(size={self.size}) cannot split batches of {batch_size}. Lower `size`.")
 
     def strength(self) -> dict[str, float | Tensor]:
         return {"ghost_batch_size": float(self.size)}

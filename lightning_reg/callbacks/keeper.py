@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_reg.callbacks import checks
-from lightning_reg.callbacks.base import Applied, Regularizer
+from lightning_reg.callbacks.base import Applied, Regularizer, callbacks_of
 from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.first_step import FirstStepCheck
 from lightning_reg.callbacks.owner import WeightOwner
@@ -40,10 +40,11 @@ class Keeper(Callback):
 
     @classmethod
     def of(cls, trainer: Trainer, pl_module: LightningModule, stage: str) -> "Keeper":
-        keeper = next((callback for callback in trainer.callbacks if isinstance(callback, cls)), None)
+        keeper = next(iter(callbacks_of(trainer, cls)), None)
         if keeper is None:
             keeper = cls()
-            trainer.callbacks = [keeper, *trainer.callbacks]  # a new list: Lightning is walking the old one
+            # A new list: Lightning is walking the old one.
+            trainer.callbacks = [keeper, *callbacks_of(trainer, Callback)]  # type: ignore[attr-defined]
             keeper.setup(trainer, pl_module, stage)
         return keeper
 
@@ -64,13 +65,11 @@ class Keeper(Callback):
         self._module = pl_module
         if not self._fitting:
             return
-        ours = (callback for callback in trainer.callbacks if isinstance(callback, Regularizer))
+        ours = callbacks_of(trainer, Regularizer)
         self.regularizers = sorted(ours, key=lambda regularizer: (regularizer.order, regularizer.state_key))
         restorers = [r for r in self.regularizers if isinstance(r, EarlyStopping) and r.restore_best]
         if len(restorers) > 1:
-            raise InputError(
-                "Two EarlyStopping callbacks restore weights. Give one of them restore_best=False."
-            )
+            raise InputError("Two EarlyStopping callbacks restore weights. Give one of them restore_best=False.")
         self.restorer = restorers[0] if restorers else None
         checks.check_company(trainer, self.regularizers)
         # Weights-only saves skip every callback hook. This is the only patch of Lightning.
@@ -91,9 +90,7 @@ class Keeper(Callback):
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
         self._first_step = FirstStepCheck(pl_module, checks.smooths_targets(trainer))
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self.owner.hide()
         if trainer.world_size > 1:
             self._stream.enter(trainer.global_rank, pl_module.device)
@@ -114,9 +111,7 @@ class Keeper(Callback):
         if self._step_depth:
             return
         found_inf = getattr(optimizer, "found_inf", None)  # a fused optimizer is called for skipped steps too
-        self._stepped[optimizer] = applied = (
-            1.0 if found_inf is None else (found_inf == 0).float().reshape(())
-        )
+        self._stepped[optimizer] = applied = 1.0 if found_inf is None else (found_inf == 0).float().reshape(())
         for regularizer in self.regularizers:
             regularizer.after_step(optimizer, applied)
 
@@ -198,17 +193,13 @@ class Keeper(Callback):
         self._stepped.clear()
         self._step_depth = 0
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = {
             "format_version": FORMAT_VERSION,
             "live_weights": self.owner.live_for_checkpoint(),
         }
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._owner = None
         if stored := checkpoint.get(CHECKPOINT_KEY):
             check_version(stored, "The checkpoint")
@@ -228,9 +219,7 @@ class _EvaluatedStateDict:
         def state_dict() -> dict[str, Any]:
             return type(strategy).lightning_module_state_dict(strategy)
 
-        keeper = next(
-            (callback for callback in self._trainer.callbacks if isinstance(callback, Keeper)), None
-        )
+        keeper = next(iter(callbacks_of(self._trainer, Keeper)), None)
         if keeper is None or keeper._owner is None:
             return state_dict()
         return keeper.owner.evaluated_state_dict(state_dict)

@@ -47,9 +47,7 @@ class LoopPosition:
             loop.epoch_loop.restarting = False
             loop.reset_restart_stage()
             if self.plateau_step_due:
-                loop.epoch_progress.current.completed -= (
-                    1  # a scheduler's `frequency` goes by the epoch that ended
-                )
+                loop.epoch_progress.current.completed -= 1  # a scheduler's `frequency` goes by the epoch that ended
                 loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
                 loop.epoch_progress.current.completed += 1
             return

@@ -67,9 +67,7 @@ class OverfitMonitor(Regularizer):
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Any) -> None:
         if not trainer.enable_validation:
-            raise InputError(
-                "OverfitMonitor compares training with validation, and this fit has no validation."
-            )
+            raise InputError("OverfitMonitor compares training with validation, and this fit has no validation.")
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with borrowed_randomness(pl_module.device):
@@ -82,9 +80,7 @@ class OverfitMonitor(Regularizer):
     def _is_due(self) -> bool:
         if self.every_n_checks:
             return len(self._checks) % self.every_n_checks == 0
-        return not self._checks or self._batches_since_scoring * _SCORED_PER_TRAINED >= len(
-            self._sample.batches
-        )
+        return not self._checks or self._batches_since_scoring * _SCORED_PER_TRAINED >= len(self._sample.batches)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not _is_checking(trainer):
@@ -120,18 +116,14 @@ class OverfitMonitor(Regularizer):
         with borrowed_randomness(pl_module.device):
             if _is_ours(pl_module):
                 with trainer.precision_plugin.val_step_context():
-                    clean = pl_module.score(
-                        pl_module.outputs(batches), across_processes=trainer.world_size > 1
-                    )
+                    clean = pl_module.score(pl_module.outputs(batches), across_processes=trainer.world_size > 1)
             else:
                 clean = self._by_short_name(score_batches(trainer, pl_module, batches))
         self.keeper.owner.weights.reshard()
         scores = {f"clean_train_{name}": value for name, value in clean.items()}
         scores["weight_norm"], scores["weight_sparsity"] = norm_and_sparsity(pl_module)
         signs = {"loss": 1, "acc": -1}  # a positive gap means that validation is worse
-        return scores | {
-            f"gap_{k}": sign * (val[k] - clean[k]) for k, sign in signs.items() if k in val and k in clean
-        }
+        return scores | {f"gap_{k}": sign * (val[k] - clean[k]) for k, sign in signs.items() if k in val and k in clean}
 
     def _publish(self, trainer: Trainer, scores: Scores) -> None:
         self.scores = scores
@@ -141,9 +133,7 @@ class OverfitMonitor(Regularizer):
 
     def _by_short_name(self, logged: Scores) -> Scores:
         """Keep the validation figures, with "loss" for the monitor and "acc" for "val_acc" or "val/accuracy"."""
-        short = {
-            n[4:].replace("accuracy", "acc"): v for n, v in logged.items() if n.startswith(("val_", "val/"))
-        }
+        short = {n[4:].replace("accuracy", "acc"): v for n, v in logged.items() if n.startswith(("val_", "val/"))}
         return short | ({"loss": logged[self.monitor]} if self.monitor in logged else {})
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -153,9 +143,7 @@ class OverfitMonitor(Regularizer):
         val = self._checks.get(best.step if best else -1) or self._checks[max(self._checks)]
         if self._sample.batches:
             self.scores |= self._measure(trainer, pl_module, val)
-            trainer.callback_metrics.update(
-                {name: torch.tensor(value) for name, value in self.scores.items()}
-            )
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.scores.items()})
         train = {name.removeprefix("clean_train_"): value for name, value in self.scores.items()}
         if math.isfinite(train.get("loss", math.nan) + val.get("loss", math.nan)):
             losses = [check["loss"] for check in self._checks.values()]
@@ -184,9 +172,7 @@ class OverfitMonitor(Regularizer):
         return recorder.close() if recorder else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: vars(self)[name] for name in ("scores", "_checks", "_batches_since_scoring", "_val_count")
-        }
+        return {name: vars(self)[name] for name in ("scores", "_checks", "_batches_since_scoring", "_val_count")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)

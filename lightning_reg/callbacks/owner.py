@@ -104,9 +104,7 @@ class WeightOwner:
                     part = sharding.local(value)
                     identity = (part.data_ptr(), value.shape, value.stride(), value.dtype)
                     if identity not in copies:  # tied weights stay one tensor
-                        copies[identity] = (
-                            value.clone() if sharding.is_sharded(value) else value.to("cpu", copy=True)
-                        )
+                        copies[identity] = value.clone() if sharding.is_sharded(value) else value.to("cpu", copy=True)
                     state[key] = copies[identity]
             return state
 

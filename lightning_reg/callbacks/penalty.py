@@ -5,10 +5,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_reg.arguments import ArgumentError, NonNegative, checked
+from lightning_reg.arguments import NonNegative, checked
 from lightning_reg.callbacks.base import Applied, loss_scale
 from lightning_reg.callbacks.parameter_rule import ParameterRule
-from lightning_reg.errors import InputError
+from lightning_reg.errors import ArgumentError, InputError
 from lightning_reg.functional.constraints import soft_threshold_
 from lightning_reg.nn import sharding
 from lightning_reg.nn.selection import Patterns
@@ -30,12 +30,7 @@ class WeightPenalty(ParameterRule):
 
     @checked
     def __init__(
-        self,
-        l1: NonNegative = 0.0,
-        l2: NonNegative = 0.0,
-        *,
-        include: Patterns = None,
-        exclude: Patterns = None,
+        self, l1: NonNegative = 0.0, l2: NonNegative = 0.0, *, include: Patterns = None, exclude: Patterns = None
     ) -> None:
         if not l1 and not l2:
             raise ArgumentError("l1", "and l2 are both 0, so WeightPenalty would do nothing.")
@@ -51,17 +46,13 @@ class WeightPenalty(ParameterRule):
                 )
 
     @torch.no_grad()
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         # Here the gradient is accumulated and reduced, so the penalty is added exactly once.
         weights = [weight for _, weight, _ in self.trained_by(optimizer) if weight.grad is not None]
         if not self.l2 or not weights:
             return
         if any(weight.grad is not None and weight.grad.is_sparse for weight in weights):
-            raise InputError(
-                "An L2 penalty needs dense gradients. `exclude` the layers that have sparse=True."
-            )
+            raise InputError("An L2 penalty needs dense gradients. `exclude` the layers that have sparse=True.")
         gradients = [sharding.local(weight.grad) for weight in weights]
         values = list(map(sharding.local, weights))
         if isinstance(scale := loss_scale(trainer, optimizer), Tensor):

@@ -12,11 +12,7 @@ import torch
 def random_state(device: torch.device) -> dict[str, Any]:
     """Return the state of every global generator, in types that `weights_only=True` loads."""
     name, keys, *rest = np.random.get_state()  # noqa: NPY002
-    state = {
-        "torch": torch.get_rng_state(),
-        "python": random.getstate(),
-        "numpy": (name, list(map(int, keys)), *rest),
-    }
+    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": (name, list(map(int, keys)), *rest)}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state

@@ -16,10 +16,5 @@ def recommended(num_classes: int | None = None, *, monitor: str = "val_loss") ->
         num_classes: Adds `LabelSmoothing`, for a module whose loss is cross-entropy.
         monitor: The validation loss, as the module logs it.
     """
-    callbacks: list[Callback] = [
-        EMA(),
-        EarlyStopping(monitor, patience=10),
-        ExactResume(),
-        OverfitMonitor(monitor),
-    ]
+    callbacks: list[Callback] = [EMA(), EarlyStopping(monitor, patience=10), ExactResume(), OverfitMonitor(monitor)]
     return callbacks if num_classes is None else [*callbacks, LabelSmoothing(num_classes)]

@@ -33,14 +33,12 @@ def _locate(batch: Any, key: Key | None, argument: str) -> Key:
     keys = list(batch) if isinstance(batch, MutableMapping) else list(range(len(batch)))
     if key is None:
         position = list(_USUAL_KEYS).index(argument)
-        usual = [name for name in (*_USUAL_KEYS[argument], position) if name in keys]
+        usual: list[Any] = [name for name in (*_USUAL_KEYS[argument], position) if name in keys]
         key = usual[0] if len(usual) == 1 else None
     elif isinstance(key, int) and key < 0 and isinstance(batch, Sequence):
         key += len(batch)
     if key is None or key not in keys or not isinstance(batch[key], Tensor):
-        raise InputError(
-            f"Set {argument} to the entry that holds the tensor. The batch has the entries {keys}."
-        )
+        raise InputError(f"Set {argument} to the entry that holds the tensor. The batch has the entries {keys}.")
     return key
 
 
@@ -71,12 +69,7 @@ class Mix(Regularizer):
     ) -> None:
         from lightning_reg.augment import RandomMix
 
-        self.num_classes, self.mixup_alpha, self.cutmix_alpha, self.p = (
-            num_classes,
-            mixup_alpha,
-            cutmix_alpha,
-            p,
-        )
+        self.num_classes, self.mixup_alpha, self.cutmix_alpha, self.p = (num_classes, mixup_alpha, cutmix_alpha, p)
         self.input_key, self.target_key = input_key, target_key
         self._mix = RandomMix(num_classes, mixup_alpha, cutmix_alpha, p)
 
@@ -109,11 +102,7 @@ class LabelSmoothing(Regularizer):
 
     @checked
     def __init__(
-        self,
-        num_classes: ClassCount,
-        epsilon: Annotated[Fraction, Gt(0)] = 0.1,
-        *,
-        target_key: Key | None = None,
+        self, num_classes: ClassCount, epsilon: Annotated[Fraction, Gt(0)] = 0.1, *, target_key: Key | None = None
     ) -> None:
         self.num_classes, self.epsilon, self.target_key = num_classes, epsilon, target_key
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_reg.arguments import Count, Fraction, Positive, PositiveCount, checked
 from lightning_reg.callbacks.averager import Averager
-from lightning_reg.callbacks.base import epoch_is_complete, muted, require_length
+from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, muted, require_length
 from lightning_reg.callbacks.batches import step_arguments, training_batches
 from lightning_reg.callbacks.randomness import borrowed_randomness
 from lightning_reg.errors import InputError, RegularizationWarning
@@ -50,16 +50,12 @@ class SWA(Averager):
             )
         epochs = _epochs(trainer)
         self._first_epoch = int(self.start * epochs) if isinstance(self.start, float) else self.start
-        if trainer.fast_dev_run:
+        if is_dev_run(trainer):
             return
         if self._first_epoch >= epochs:
-            raise InputError(
-                f"SWA would start at epoch {self.start}, but the last epoch is {math.ceil(epochs) - 1}."
-            )
+            raise InputError(f"SWA would start at epoch {self.start}, but the last epoch is {math.ceil(epochs) - 1}.")
         if self._first_epoch + 1 >= epochs:
-            self._warn(
-                trainer, "SWA will average only the last epoch with itself. Lower `start`, or train longer."
-            )
+            self._warn(trainer, "SWA will average only the last epoch with itself. Lower `start`, or train longer.")
 
     def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         if self.lr is None or trainer.current_epoch < self._first_epoch:
@@ -95,10 +91,8 @@ class SWA(Averager):
         return not self.has_started()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.has_started() and not trainer.fast_dev_run:
-            self._warn(
-                trainer, f"The run ended before epoch {self._first_epoch} did, so SWA averaged nothing."
-            )
+        if not self.has_started() and not is_dev_run(trainer):
+            self._warn(trainer, f"The run ended before epoch {self._first_epoch} did, so SWA averaged nothing.")
 
     def strength(self) -> dict[str, float | Tensor]:
         return {"swa_samples": float(self.count)}
@@ -113,7 +107,5 @@ def _epochs(trainer: Trainer) -> float:
     if trainer.max_steps <= 0:
         return epochs
     # Lightning counts a step for each optimizer.
-    steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * len(
-        trainer.optimizers
-    )
+    steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * len(trainer.optimizers)
     return min(epochs, trainer.max_steps / steps)

@@ -1,25 +1,29 @@
 """What the DataModules share: splitting, seeding, loading and their part of a checkpoint."""
 
+import copy
 import os
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from annotated_types import Ge, Gt, Lt
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from lightning_reg.arguments import ArgumentError, Count, Fraction, PositiveCount, checked
+from lightning_reg.arguments import Count, Fraction, PositiveCount, checked
+from lightning_reg.augment import Compose
 from lightning_reg.data.loader import BatchLoader, Stages
 from lightning_reg.data.splits import Index, Rows, make_splits
-from lightning_reg.errors import InputError, RegularizationWarning
+from lightning_reg.errors import ArgumentError, InputError, RegularizationWarning
 from lightning_reg.formats import FORMAT_VERSION, check_version
 
+Source = str | Path | Dataset
 Seed = Annotated[int, Ge(0), Lt(2**32)]
 
 
@@ -65,6 +69,7 @@ class DataModule(LightningDataModule, Generic[E]):
     """
 
     encoder_class: type[E]
+    transform: Any
 
     @checked
     def __init__(
@@ -99,6 +104,17 @@ class DataModule(LightningDataModule, Generic[E]):
         """Load what is held in memory. "clean" is a sample of the training rows, treated as in evaluation."""
         raise NotImplementedError
 
+    def _transforms_by_stage(self, *stages: str) -> dict[str, list[Any]]:
+        """Sort `transform` by stage. A callable that names none joins the first."""
+        found: dict[str, list[Any]] = {stage: [] for stage in stages}
+        for step in flattened(self.transform):
+            if (stage := getattr(step, "stage", stages[0])) not in found:
+                raise ArgumentError(
+                    "transform", f"{type(step).__name__} does not apply to the data of {type(self).__name__}."
+                )
+            found[stage].append(step)
+        return found
+
     def _streams(self, split: str) -> bool:
         """Whether loading a batch is slow enough to need workers."""
         return False
@@ -111,13 +127,9 @@ class DataModule(LightningDataModule, Generic[E]):
     def splits(self) -> dict[str, Rows]:
         """The row numbers in "train", "val" and "test", and in "clean", a fixed sample of "train"."""
         seed = self.seed or 0
-        splits = make_splits(
-            self.index, seed, self.val_fraction, self.test_fraction, self.per_class, self.fold
-        )
+        splits = make_splits(self.index, seed, self.val_fraction, self.test_fraction, self.per_class, self.fold)
         if self.resample is not None:
-            splits["train"] = np.random.default_rng(self.resample).choice(
-                splits["train"], len(splits["train"])
-            )
+            splits["train"] = np.random.default_rng(self.resample).choice(splits["train"], len(splits["train"]))
         splits["clean"] = np.random.default_rng(seed).permutation(splits["train"])[:1024]
         return splits
 
@@ -142,6 +154,18 @@ class DataModule(LightningDataModule, Generic[E]):
     @property
     def training_targets(self) -> np.ndarray:
         return self.index.targets[self.splits["train"]]
+
+    def with_splits(self, fold: tuple[int, int] | None = None, resample: int | None = None) -> Self:
+        """Return a copy with other splits, which shares what has been read so far."""
+        twin = copy.copy(self)
+        twin.fold, twin.resample = fold or self.fold, self.resample if resample is None else resample
+        twin._forget_splits()
+        return twin
+
+    def _forget_splits(self) -> None:
+        for name in ("splits", "encoder"):
+            vars(self).pop(name, None)
+        self._stages = {}
 
     def adapt_to(self, module: Any) -> None:
         """Follow what a module says about its inputs. A Trainer's `setup` does this by itself."""
@@ -201,6 +225,10 @@ class DataModule(LightningDataModule, Generic[E]):
         seeds = (self.seed, self._stored_seed, os.environ.get("PL_GLOBAL_SEED"), 0)
         return int(next(seed for seed in seeds if seed is not None))
 
+    def _adopt(self, encoder: E) -> None:
+        self.encoder = encoder
+        self._stages.clear()
+
     def _split_checksum(self) -> int:
         rows = self.splits["val"]
         return zlib.crc32(rows.tobytes() + self.index.targets[rows].tobytes())
@@ -222,11 +250,8 @@ class DataModule(LightningDataModule, Generic[E]):
             raise InputError(f"The checkpoint and the data have different classes: {sorted(differing)[:10]}.")
         self._stored_seed = state_dict["seed"]
         if self.trainer is None or self.trainer.state.fn != "fit":
-            if (
-                asdict(self.encoder) != state_dict["encoder"]
-            ):  # a model is scored on inputs like those it learnt from
-                self.encoder = self.encoder_class(**state_dict["encoder"])
-                self._stages.clear()
+            if asdict(self.encoder) != state_dict["encoder"]:  # a model is scored on inputs like those it learnt from
+                self._adopt(self.encoder_class(**state_dict["encoder"]))
         elif state_dict["split_checksum"] != self._split_checksum():
             warnings.warn(
                 "The validation split is not the checkpoint's, so it may hold samples that were trained on.",
@@ -236,8 +261,14 @@ class DataModule(LightningDataModule, Generic[E]):
 
 
 def given_splits(train: Any, val: Any, test: Any) -> dict[str, Any]:
-    return {
-        split: source
-        for split, source in (("train", train), ("val", val), ("test", test))
-        if source is not None
-    }
+    return {split: source for split, source in (("train", train), ("val", val), ("test", test)) if source is not None}
+
+
+def flattened(transform: Any) -> Iterable[Any]:
+    if isinstance(transform, list | tuple | Compose):
+        for step in transform.transforms if isinstance(transform, Compose) else transform:
+            yield from flattened(step)
+    elif callable(transform):
+        yield transform
+    elif transform is not None:
+        raise ArgumentError("transform", f"should be a transform or a list of them, got {transform!r}.")

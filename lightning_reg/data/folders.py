@@ -12,40 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from lightning_reg.arguments import ArgumentError
 from lightning_reg.data.splits import Index, consecutive_rows
-from lightning_reg.errors import InputError, suggest
+from lightning_reg.errors import ArgumentError, InputError, suggest
 
 _SPLIT_NAMES = {
     "train": "train", "training": "train",
     "val": "val", "valid": "val", "validation": "val", "dev": "val",
     "test": "test", "testing": "test",
 }  # fmt: skip
-_SYSTEM_NAMES = {
-    "__macosx",
-    "@eadir",
-    "$recycle.bin",
-    "system volume information",
-    "thumbs.db",
-    "__pycache__",
-}
-_NOTE_SUFFIXES = {
-    ".txt",
-    ".md",
-    ".json",
-    ".xml",
-    ".csv",
-    ".yaml",
-    ".yml",
-    ".ini",
-    ".xmp",
-    ".aae",
-    ".html",
-    ".pdf",
-}
+_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "__pycache__"}
+_NOTE_SUFFIXES = {".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".yml", ".ini", ".xmp", ".aae", ".html", ".pdf"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Files:
     """Paths packed into one array. In a list of strings, each forked worker would come to copy them all."""
 
@@ -87,9 +66,7 @@ def find_files(folder: Path, suffixes: Collection[str]) -> list[str]:
 
 def scan_class_folders(given: dict[str, str | Path], suffixes: Collection[str]) -> tuple[Files, Index]:
     """Index the folders that are given for each split. The training one may hold `train/`, `val/` and `test/`."""
-    folders = {
-        split: _folder(path, "path" if split == "train" else f"{split}_path") for split, path in given.items()
-    }
+    folders = {split: _folder(path, "path" if split == "train" else f"{split}_path") for split, path in given.items()}
     root = folders.pop("train")
     folders = _split_folders(root, suffixes) | folders
     found = {split: _class_files(folder, suffixes, split) for split, folder in folders.items()}
@@ -97,16 +74,12 @@ def scan_class_folders(given: dict[str, str | Path], suffixes: Collection[str]) 
     _check_classes(classes, found["train"], folders["train"])
     paths = [path for by_class in found.values() for files in by_class.values() for path in files]
     numbers = {name: number for number, name in enumerate(classes)}
-    targets = [
-        np.full(len(files), numbers[name]) for by_class in found.values() for name, files in by_class.items()
-    ]
+    targets = [np.full(len(files), numbers[name]) for by_class in found.values() for name, files in by_class.items()]
     sizes = {split: sum(map(len, by_class.values())) for split, by_class in found.items()}
     return Files.of(paths), Index(np.concatenate(targets).astype(np.int64), classes, consecutive_rows(sizes))
 
 
-def input_batches(
-    source: Any, suffixes: Collection[str], size: int
-) -> Iterator[tuple[list[str] | None, list[Any]]]:
+def input_batches(source: Any, suffixes: Collection[str], size: int) -> Iterator[tuple[list[str] | None, list[Any]]]:
     """Cut a file, a folder, or an iterable of files or of inputs in memory into batches, with the files' names."""
     if isinstance(source, str | Path):
         path = existing(source, "input")
@@ -138,9 +111,7 @@ def groups_from_names(files: Files, pattern: str) -> np.ndarray:
 def _folder(path: str | Path, argument: str) -> Path:
     folder = existing(path, argument)
     if not folder.is_dir():
-        raise ArgumentError(
-            argument, f"{str(folder)!r} is a file. Give a folder of class folders; unpack an archive."
-        )
+        raise ArgumentError(argument, f"{str(folder)!r} is a file. Give a folder of class folders; unpack an archive.")
     return folder
 
 
@@ -160,9 +131,7 @@ def _split_folders(root: Path, suffixes: Collection[str]) -> dict[str, Path]:
     if "train" not in named or (others and len(named) == 1 and not _subfolders(named["train"])):
         return {"train": root}
     if others:
-        raise InputError(
-            f"{str(others[0])!r} lies beside {named['train'].name}/, but is not val/ or test/. Move it."
-        )
+        raise InputError(f"{str(others[0])!r} lies beside {named['train'].name}/, but is not val/ or test/. Move it.")
     return {split: named[split] for split in ("train", "val", "test") if split in named}
 
 
@@ -172,13 +141,9 @@ def _class_files(folder: Path, suffixes: Collection[str], split: str) -> dict[st
         if files := find_files(subfolder, suffixes):
             by_class[_composed(subfolder.name)] = files
         elif split == "train":
-            raise InputError(
-                f"The class folder {str(subfolder)!r} is empty: it has no file that can be read."
-            )
+            raise InputError(f"The class folder {str(subfolder)!r} is empty: it has no file that can be read.")
     if not by_class:
-        raise InputError(
-            f"{str(folder)!r} has no class folders. Put each class's files in a folder of its name."
-        )
+        raise InputError(f"{str(folder)!r} has no class folders. Put each class's files in a folder of its name.")
     loose = [e.path for e in _entries(str(folder)) if e.is_file() and _has_suffix(e.name, suffixes)]
     _warn_unused(loose, "in no class folder")
     return by_class
@@ -186,17 +151,13 @@ def _class_files(folder: Path, suffixes: Collection[str], split: str) -> dict[st
 
 def _check_classes(classes: list[str], training: dict[str, list[str]], folder: Path) -> None:
     if len(classes) < 2:
-        raise InputError(
-            f"{str(folder)!r} has one class, {classes[0]!r}. Give the folder that holds the classes."
-        )
+        raise InputError(f"{str(folder)!r} has one class, {classes[0]!r}. Give the folder that holds the classes.")
     spellings = {name.casefold().strip(): name for name in training}
     for name in classes:
         if name in training:
             continue
         if twin := spellings.get(name.casefold().strip()):
-            raise InputError(
-                f"The class {twin!r} is spelt {name!r} in another split. Rename one of the folders."
-            )
+            raise InputError(f"The class {twin!r} is spelt {name!r} in another split. Rename one of the folders.")
         warnings.warn(f"The class {name!r} has no training samples.", stacklevel=1)
 
 
@@ -215,9 +176,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [
-        Path(path) for path in sorted((e.path for e in _entries(str(folder)) if e.is_dir()), key=_composed)
-    ]
+    return [Path(path) for path in sorted((e.path for e in _entries(str(folder)) if e.is_dir()), key=_composed)]
 
 
 def _walk(folder: str, visited: set[str]) -> Iterator[str]:

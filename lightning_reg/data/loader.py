@@ -31,9 +31,7 @@ class Stages:
 
     load: Callable[[Rows], Any]  # in a worker, if there are any
     augment: Callable[[Any], Any] = unchanged  # beside `load` when training on a CPU, else on the device
-    finish: Callable[[Any, Tensor], tuple[Any, Tensor]] = (
-        unchanged_pair  # on the device; it makes the batch larger
-    )
+    finish: Callable[[Any, Tensor], tuple[Any, Tensor]] = unchanged_pair  # on the device; it makes the batch larger
 
 
 class _Ticket(NamedTuple):
@@ -109,7 +107,7 @@ class BatchLoader:
     ) -> None:
         self.dataset, self.batch_size, self.num_workers = rows, batch_size, num_workers
         self._targets, self._stages, self._shuffle, self._seed = targets, stages, shuffle, seed
-        self._trainer = trainer
+        self._trainer: Any = trainer
         self._rank, self._world = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         self._device = trainer.strategy.root_device if trainer else torch.device("cpu")
         smallest = self._world * (2 if shuffle and batch_size > 1 else 1)  # BatchNorm needs two
@@ -171,18 +169,10 @@ class BatchLoader:
         return (tensor.pin_memory() if is_cuda else tensor).to(self._device, non_blocking=is_cuda)
 
     def _plan(self, epoch: int) -> list[_Ticket]:
-        rows = (
-            np.random.default_rng([self._seed, epoch]).permutation(self.dataset)
-            if self._shuffle
-            else self.dataset
-        )
-        seeds = np.random.default_rng([self._seed, epoch, 1 + self._rank]).integers(
-            2**62, size=(len(self), 3)
-        )
+        rows = np.random.default_rng([self._seed, epoch]).permutation(self.dataset) if self._shuffle else self.dataset
+        seeds = np.random.default_rng([self._seed, epoch, 1 + self._rank]).integers(2**62, size=(len(self), 3))
         batches = np.split(rows, self._ends[:-1])
-        return [
-            _Ticket(b[self._rank :: self._world], s) for b, s in zip(batches, seeds.tolist(), strict=True)
-        ]
+        return [_Ticket(b[self._rank :: self._world], s) for b, s in zip(batches, seeds.tolist(), strict=True)]
 
     def _loaded(self, tickets: list[_Ticket]) -> Iterator[Any]:
         if not self.num_workers:

@@ -3,6 +3,7 @@
 It is off unless a study turns it on: a DataModule that is made later must see the files as they are then.
 """
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -10,8 +11,10 @@ import numpy as np
 
 T = TypeVar("T")
 
+_MOST_RESULTS = 32  # enough for the splits of a few seeds or folds
+
 _study: Hashable | None = None
-_results: dict[Hashable, Any] = {}
+_results: dict[Hashable, tuple[Any, Any]] = {}
 
 
 def remember_for(study: Hashable | None) -> None:
@@ -25,7 +28,19 @@ def remember_for(study: Hashable | None) -> None:
 def remembered(function: Callable[..., T], *arguments: Any) -> T:
     if _study is None:
         return function(*arguments)
-    key = (function, *(a.tobytes() if isinstance(a, np.ndarray) else a for a in arguments))
-    if key not in _results:
-        _results[key] = function(*arguments)
-    return _results[key]
+    key = _key((function, *arguments))
+    # The arguments are held too, so that no other object can take over an identity in the key.
+    _results[key] = _results.pop(key) if key in _results else (function(*arguments), arguments)
+    if len(_results) > _MOST_RESULTS:
+        del _results[next(iter(_results))]
+    return _results[key][0]
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if type(value) in (list, tuple, dict):
+        return tuple(map(_key, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, Hashable):
+        return value
+    return _key(vars(value)) if dataclasses.is_dataclass(value) else id(value)

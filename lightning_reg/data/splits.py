@@ -98,3 +98,8 @@ def _take_per_class(index: Index, rows: Rows, count: int, rng: np.random.Generat
     strata = index.strata()[rows]
     place_in_class = np.arange(len(rows)) - np.searchsorted(strata, strata)
     return np.sort(rows[place_in_class < count])
+
+
+def spread(rows: Rows, count: int) -> list[int]:
+    """Return up to `count` rows, evenly spaced."""
+    return rows[np.unique(np.linspace(0, len(rows) - 1, count).astype(int))].tolist() if len(rows) else []

@@ -42,28 +42,22 @@ def advise(
     if "acc" in train and "acc" in val:
         train_error, val_error = 1 - train["acc"], 1 - val["acc"]
         noise = math.sqrt(val_error * (1 - val_error) / val_count)
-        figures = (
-            f"the error is {train_error:.1%} on clean training data and {val_error:.1%} on validation data"
-        )
+        figures = f"the error is {train_error:.1%} on clean training data and {val_error:.1%} on validation data"
     else:
         train_error, val_error = train["loss"], val["loss"]
         noise = abs(val_error) * math.sqrt(2 / val_count)  # the spread of a mean of squared normal errors
-        figures = (
-            f"the loss is {train_error:.4g} on clean training data and {val_error:.4g} on validation data"
-        )
+        figures = f"the loss is {train_error:.4g} on clean training data and {val_error:.4g} on validation data"
     gap = val_error - train_error
     if gap > max(_WIDE_GAP * trivial_error, 2 * noise, train_error / 3):
         return Advice(
             "regularise more", f"{figures}. Stronger augmentation or decay, or more data, should narrow that."
         )
     earlier = val_losses[len(val_losses) * 3 // 4 - 1] if len(val_losses) > 1 else math.nan
-    if (
-        val_error > _WIDE_GAP * trivial_error
-        and val_losses
-        and val_losses[-1] < (1 - _STILL_FALLING) * earlier
-    ):
+    if val_error > _WIDE_GAP * trivial_error and val_losses and val_losses[-1] < (1 - _STILL_FALLING) * earlier:
         fall = f"the validation loss still fell from {earlier:.4g} to {val_losses[-1]:.4g} at the end"
         return Advice("train longer", f"{figures}, and {fall}.")
+    if train_error > _POOR_FIT * trivial_error and len(val_losses) < 3:
+        return Advice("train longer", f"{figures}, after only {len(val_losses)} validation(s).")
     if train_error > _POOR_FIT * trivial_error:
         return Advice(
             "regularise less",

@@ -37,9 +37,7 @@ def vc_dimension(num_features: int, degree: int = 1) -> Capacity:
     return Capacity("VC dimension", math.comb(num_features + degree, degree), "exact")
 
 
-def rademacher_complexity(
-    fit: Callable[[Tensor], Tensor], count: int, draws: int = 5, seed: int = 0
-) -> Capacity:
+def rademacher_complexity(fit: Callable[[Tensor], Tensor], count: int, draws: int = 5, seed: int = 0) -> Capacity:
     """Estimate how well a learner's outputs can follow random signs: 0 not at all, 1 perfectly.
 
     Training only approaches the best fit in the class, so this errs low.
@@ -50,9 +48,7 @@ def rademacher_complexity(
     """
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(2, (draws, count), generator=generator) * 2.0 - 1
-    fits = torch.stack(
-        [(fit(signs).detach().cpu().flatten().clamp(-1, 1) * signs).mean() for signs in labels]
-    )
+    fits = torch.stack([(fit(signs).detach().cpu().flatten().clamp(-1, 1) * signs).mean() for signs in labels])
     error = float(fits.std() / math.sqrt(draws)) if draws > 1 else None
     return Capacity("Empirical Rademacher complexity", float(fits.mean()), "estimate", error)
 
@@ -76,9 +72,7 @@ def spectral_bound(module: nn.Module, inputs: Tensor) -> Capacity:
             ratios += (float(matrix.norm(dim=1).sum()) / largest) ** (2 / 3) if largest else 0
     if not ratios and product:
         raise InputError("The spectral bound needs a net with linear layers or convolutions.")
-    return Capacity(
-        "Spectral complexity", float(inputs.double().norm()) / len(inputs) * product * ratios**1.5, "bound"
-    )
+    return Capacity("Spectral complexity", float(inputs.double().norm()) / len(inputs) * product * ratios**1.5, "bound")
 
 
 @torch.no_grad()

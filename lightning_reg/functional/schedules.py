@@ -15,9 +15,7 @@ def share_at(schedule: Schedule, progress: float) -> float:
         return {"constant": 1.0, "ramp_up": progress, "ramp_down": 1 - progress}[schedule]
     share = float(schedule(progress))
     if not 0 <= share <= 1:
-        raise InputError(
-            f"A schedule returns a share of the rate from 0 to 1; got {share} at {progress:.3f}."
-        )
+        raise InputError(f"A schedule returns a share of the rate from 0 to 1; got {share} at {progress:.3f}.")
     return share
 
 

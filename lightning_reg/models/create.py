@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_reg.arguments import ArgumentError, check_names
-from lightning_reg.errors import suggest
+from lightning_reg.arguments import check_names, parameters_of
+from lightning_reg.errors import ArgumentError, suggest
 
 BUNDLED = {
     "small_net": "lightning_reg.models.small_net:SmallNet",
@@ -17,28 +17,38 @@ BUNDLED = {
     "transformer": "lightning_reg.models.transformer:Transformer",
 }
 HUGGING_FACE = "hf:"
+# What DataModules say about their inputs. Each net takes the facts that it has a use for.
+_INPUT_FACTS = {"in_chans", "n_mels", "vocab_size", "tokens", "pad_id", "max_length", "num_features", "bin_edges"}
 
 
 def create_model(name: str, num_outputs: int, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
     """Make a bundled net, a Hugging Face text encoder (`hf:NAME`), or any of timm's models."""
+    if name.startswith(HUGGING_FACE):
+        from lightning_reg.models.text_encoder import TextEncoder
+
+        arguments = _taken_by(TextEncoder, name, arguments)
+        return TextEncoder(name.removeprefix(HUGGING_FACE), num_outputs, pretrained, **arguments)
     if name in BUNDLED:
         if pretrained:
             raise ArgumentError("pretrained", f"{name} has no pretrained weights.")
         net = resolve_name(BUNDLED[name])
-        check_names(net, arguments)
-        return net(num_outputs, **arguments)
-    if name.startswith(HUGGING_FACE):
-        from lightning_reg.models.text_encoder import TextEncoder
-
-        return TextEncoder(name.removeprefix(HUGGING_FACE), num_outputs, pretrained, **arguments)
+        return net(num_outputs, **_taken_by(net, name, arguments))
 
     import timm
 
     if ":" not in name and not timm.is_model(name):
-        raise ArgumentError(
-            "name", f"unknown model {name!r}. {suggest(name, [*BUNDLED, *timm.list_models()])}"
-        )
+        raise ArgumentError("name", f"unknown model {name!r}. {suggest(name, [*BUNDLED, *timm.list_models()])}")
+    arguments = {key: value for key, value in arguments.items() if key not in _INPUT_FACTS - {"in_chans"}}
     try:
         return timm.create_model(name, pretrained=pretrained, num_classes=num_outputs, **arguments)
     except (TypeError, RuntimeError, OSError) as error:
         raise ArgumentError("name", f"timm could not make {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def _taken_by(net: type, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = parameters_of(net)
+    check_names(net, arguments.keys() - _INPUT_FACTS)
+    for fact in _INPUT_FACTS & parameters.keys() - arguments.keys():
+        if parameters[fact].default is parameters[fact].empty:
+            raise ArgumentError("name", f"{name} needs `{fact}`, from the `model_args` of a DataModule of its kind.")
+    return {key: value for key, value in arguments.items() if key in parameters}

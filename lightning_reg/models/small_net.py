@@ -43,9 +43,7 @@ class Halve(nn.Module):
 def _convolution(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     nn.init.dirac_(convolution.weight.data[:inputs])  # starts near the identity, as a residual net does
-    return nn.Sequential(
-        convolution, Halve() if pool else nn.Identity(), nn.BatchNorm2d(outputs), nn.ReLU(True)
-    )
+    return nn.Sequential(convolution, Halve() if pool else nn.Identity(), nn.BatchNorm2d(outputs), nn.ReLU(True))
 
 
 class SmallNet(nn.Module):

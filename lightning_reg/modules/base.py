@@ -19,6 +19,7 @@ from lightning_reg.formats import CHECKPOINT_KEY, FORMAT_VERSION, check_version
 from lightning_reg.functional.schedules import warmup_cosine
 from lightning_reg.models.create import create_model
 from lightning_reg.nn import sharding
+from lightning_reg.nn.dropout import find_dropout
 from lightning_reg.nn.experts import balance_loss, expert_layers
 from lightning_reg.nn.overrides import evaluation_mode
 from lightning_reg.nn.selection import Patterns
@@ -85,9 +86,7 @@ class LitModule(LightningModule):
         if self.channels_last:
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 tensor.data = (
-                    tensor.data.contiguous(memory_format=torch.channels_last)
-                    if tensor.ndim == 4
-                    else tensor.data
+                    tensor.data.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor.data
                 )
         if compile:
             self.model.compile()
@@ -102,6 +101,15 @@ class LitModule(LightningModule):
             "weight_decay": weight_decay, "decay_include": decay_include, "decay_exclude": decay_exclude,
             "bf16": bf16, "channels_last": channels_last, "input_statistics": input_statistics,
         }  # fmt: skip
+
+    @property
+    def _callbacks(self) -> list[Any]:
+        return self.trainer.callbacks  # type: ignore[attr-defined]
+
+    @property
+    def _training_targets(self) -> Any:
+        """Those of one of our DataModules, or None."""
+        return getattr(self.trainer.datamodule, "training_targets", None)  # type: ignore[attr-defined]
 
     def _finish_init(self, **settings: Any) -> None:
         self.save_hyperparameters(self._settings | settings)
@@ -135,15 +143,7 @@ class LitModule(LightningModule):
             outputs = self(x)
         loss = self._training_loss(outputs, y)
         if self._trainer is not None:
-            self.log(
-                "train_loss",
-                loss,
-                on_step=False,
-                on_epoch=True,
-                prog_bar=True,
-                batch_size=len(y),
-                sync_dist=True,
-            )
+            self.log("train_loss", loss, on_step=False, on_epoch=True, prog_bar=True, batch_size=len(y), sync_dist=True)
             if self.trainer._logger_connector.should_update_logs:
                 self.log("train_loss_step", loss)
         return loss + balance_loss(*self._experts) if self._experts else loss
@@ -158,9 +158,7 @@ class LitModule(LightningModule):
         self._score_batch("val", self(batch[0]), batch[1], batch_idx, self.trainer.val_dataloaders)
 
     def test_step(self, batch: Any, batch_idx: int = 0) -> None:
-        self._score_batch(
-            "test", self.calibrated(self(batch[0])), batch[1], batch_idx, self.trainer.test_dataloaders
-        )
+        self._score_batch("test", self.calibrated(self(batch[0])), batch[1], batch_idx, self.trainer.test_dataloaders)
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         return self.calibrated(self(batch if isinstance(batch, Tensor) else batch[0]))
@@ -183,9 +181,7 @@ class LitModule(LightningModule):
                     y.to(self.device),
                 )
 
-    def score(
-        self, pairs: Iterable[tuple[Tensor, Tensor]], across_processes: bool = False
-    ) -> dict[str, float]:
+    def score(self, pairs: Iterable[tuple[Tensor, Tensor]], across_processes: bool = False) -> dict[str, float]:
         """Return the loss and the metrics of pairs from `outputs`."""
         metrics = {name: metric.to(self.device) for name, metric in self._all_metrics().items()}
         for metric in metrics.values():
@@ -212,9 +208,7 @@ class LitModule(LightningModule):
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         trainer = self._trainer
         clips = (
-            trainer is not None
-            and trainer.gradient_clip_val
-            and isinstance(trainer.precision_plugin, MixedPrecision)
+            trainer is not None and trainer.gradient_clip_val and isinstance(trainer.precision_plugin, MixedPrecision)
         )
         fused = hardware.has_fused_optimizers(self.device) and not clips
         return [group | own | {"lr": settings["lr"], "fused": fused or None} for group in groups]
@@ -232,24 +226,18 @@ class LitModule(LightningModule):
         wanted = self.hparams["bf16"] or (self._wants_bf16 and hardware.has_native_bf16(self.device))
         self._autocast = bool(wanted) and trainer.precision == "32-true"
         if self._autocast and self.hparams["bf16"] is None:
-            rank_zero_info(
-                "Training in bfloat16, which this device does natively. `bf16=False` turns that off."
-            )
+            rank_zero_info("Training in bfloat16, which this device does natively. `bf16=False` turns that off.")
         # Asked only now: in `configure_optimizers` it would start the loader before a checkpoint is restored.
         self._total_steps = trainer.estimated_stepping_batches
         if self.hparams["schedule"] == "cosine" and not 0 < self._total_steps < float("inf"):
-            raise InputError(
-                "The cosine schedule needs the Trainer's max_epochs or max_steps, or schedule='constant'."
-            )
+            raise InputError("The cosine schedule needs the Trainer's max_epochs or max_steps, or schedule='constant'.")
         if not any(config.scheduler is self._scheduler for config in trainer.lr_scheduler_configs):
             return  # Lightning's learning-rate finder has put in its own
         # A restored optimizer brings its old settings along, and those given now win.
         groups = self._scheduler.optimizer.param_groups
         self._scheduler.base_lrs = [self.hparams["lr"]] * len(groups)
         for group, now in zip(groups, self._groups(), strict=True):
-            group.update(
-                now, initial_lr=now["lr"], lr=now["lr"] * self._rate_share(self._scheduler.last_epoch)
-            )
+            group.update(now, initial_lr=now["lr"], lr=now["lr"] * self._rate_share(self._scheduler.last_epoch))
 
     def _rate_share(self, step: int) -> float:
         if self._total_steps is None or self.hparams["schedule"] == "constant":
@@ -257,10 +245,11 @@ class LitModule(LightningModule):
         return warmup_cosine(step, self._total_steps, self.hparams["warmup"])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        ours = next(
-            kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("lightning_reg.")
-        )
-        checkpoint.setdefault(CHECKPOINT_KEY, {}).update(format_version=FORMAT_VERSION, module=ours)
+        ours = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("lightning_reg."))
+        rates = {name: site.rate for name, site in find_dropout(self).items()}
+        for callback in self._callbacks:
+            rates |= getattr(callback, "dropout_rates", {})
+        checkpoint.setdefault(CHECKPOINT_KEY, {}).update(format_version=FORMAT_VERSION, module=ours, dropout=rates)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if CHECKPOINT_KEY in checkpoint:

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCalibrationError
 
-from lightning_reg.arguments import ArgumentError, Fraction, NonNegative, Positive, checked
+from lightning_reg.arguments import Fraction, NonNegative, Positive, checked
+from lightning_reg.errors import ArgumentError
 from lightning_reg.functional.losses import cross_entropy
 from lightning_reg.functional.targets import IGNORE_INDEX, hard_labels, unsmooth
 from lightning_reg.modules.base import LitModule, Metrics
@@ -46,11 +47,9 @@ class LitClassifier(LitModule):
         if class_weights is not None and not isinstance(class_weights, str):
             class_weights = [float(weight) for weight in class_weights]
             if len(class_weights) != num_classes:
-                raise ArgumentError(
-                    "class_weights", f"has {len(class_weights)} values for {num_classes} classes."
-                )
+                raise ArgumentError("class_weights", f"has {len(class_weights)} values for {num_classes} classes.")
         self.num_classes = num_classes
-        self._expects_colour = isinstance(model, str) and "in_chans" not in (shared.get("model_args") or {})
+        self.expects_colour = isinstance(model, str) and "in_chans" not in (shared.get("model_args") or {})
         self._smoothed_by_callback = 0.0
         self._class_weights: Tensor | None = None
         self._finish_init(
@@ -61,7 +60,7 @@ class LitClassifier(LitModule):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._expects_colour and x.ndim == 4 and x.shape[1] == 1:
+        if self.expects_colour and x.ndim == 4 and x.shape[1] == 1:
             x = x.expand(-1, 3, -1, -1)
         return super().forward(x)
 
@@ -76,17 +75,13 @@ class LitClassifier(LitModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         self.hparams["temperature"] = 1.0
-        self._smoothed_by_callback = sum(getattr(c, "target_smoothing", 0.0) for c in self.trainer.callbacks)
+        self._smoothed_by_callback = sum(getattr(c, "target_smoothing", 0.0) for c in self._callbacks)
         weights = self.hparams["class_weights"]
         if weights == "balanced":
-            targets = getattr(self.trainer.datamodule, "training_targets", None)
+            targets = self._training_targets
             if targets is None:
-                raise ArgumentError(
-                    "class_weights", "'balanced' needs one of our DataModules. Give a list of weights."
-                )
-            weights = (
-                len(targets) / self.num_classes / np.bincount(targets, minlength=self.num_classes).clip(1)
-            )
+                raise ArgumentError("class_weights", "'balanced' needs one of our DataModules. Give a list of weights.")
+            weights = len(targets) / self.num_classes / np.bincount(targets, minlength=self.num_classes).clip(1)
         self._class_weights = (
             None if weights is None else torch.tensor(weights, dtype=torch.float32, device=self.device)
         )
@@ -99,11 +94,7 @@ class LitClassifier(LitModule):
         return cross_entropy(outputs, targets, self._smoothed_by_callback, self._class_weights)
 
     def _metrics(self) -> Metrics:
-        common: dict[str, Any] = {
-            "num_classes": self.num_classes,
-            "ignore_index": IGNORE_INDEX,
-            "validate_args": False,
-        }
+        common: dict[str, Any] = {"num_classes": self.num_classes, "ignore_index": IGNORE_INDEX, "validate_args": False}
         return {
             "acc": MulticlassAccuracy(average="micro", **common),
             "balanced_acc": _BalancedAccuracy(average="none", **common),
@@ -113,9 +104,7 @@ class LitClassifier(LitModule):
 
     def _update(self, metrics: Any, outputs: Tensor, targets: Tensor) -> None:
         if outputs.shape[1] != self.num_classes:
-            raise ArgumentError(
-                "num_classes", f"is {self.num_classes}, but the model gives {outputs.shape[1]} logits."
-            )
+            raise ArgumentError("num_classes", f"is {self.num_classes}, but the model gives {outputs.shape[1]} logits.")
         labels = hard_labels(targets).long()
         metrics["loss"].update(cross_entropy(outputs, targets), (labels != IGNORE_INDEX).sum())
         for name in ("acc", "balanced_acc"):
@@ -149,9 +138,7 @@ class _CalibratedLoss(Metric):
     def update(self, logits: Tensor, labels: Tensor) -> None:
         factors = torch.logspace(-2, 2, len(self.totals), base=2, device=logits.device)
         labels = labels[..., None].expand(*labels.shape, len(factors))
-        self.totals += (
-            F.cross_entropy(logits[..., None] * factors, labels, reduction="none").flatten(0, -2).sum(dim=0)
-        )
+        self.totals += F.cross_entropy(logits[..., None] * factors, labels, reduction="none").flatten(0, -2).sum(dim=0)
         self.count += (labels[..., 0] != IGNORE_INDEX).sum()
 
     def compute(self) -> Tensor:

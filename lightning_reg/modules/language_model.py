@@ -15,7 +15,7 @@ from lightning_reg.modules.base import LitModule, Metrics
 class LitLanguageModel(LitModule):
     """Trains any net that maps `N×T` tokens to `N×T×V` logits, on `N×T` next tokens with −100 for padding.
 
-    It logs `train_loss`, and `loss` (per token, never smoothed), `perplexity` and `acc` for validation and test.
+    It logs `train_loss`, and `loss` (per token, never smoothed), `perplexity` and `token_acc` for validation and test.
 
     Args:
         vocab_size: V.
@@ -40,14 +40,14 @@ class LitLanguageModel(LitModule):
         return _token_loss(outputs, targets, self.hparams["label_smoothing"])
 
     def _metrics(self) -> Metrics:
-        return {"perplexity": _Exponential(nan_strategy="disable"), "acc": MeanMetric(nan_strategy="disable")}
+        return {"perplexity": _Exponential(nan_strategy="disable"), "token_acc": MeanMetric(nan_strategy="disable")}
 
     def _update(self, metrics: Any, outputs: Tensor, targets: Tensor) -> None:
         tokens = (targets != IGNORE_INDEX).sum()
         loss = _token_loss(outputs, targets)
         metrics["loss"].update(loss, tokens)
         metrics["perplexity"].update(loss, tokens)
-        metrics["acc"].update((outputs.argmax(dim=-1) == targets).sum() / tokens, tokens)
+        metrics["token_acc"].update((outputs.argmax(dim=-1) == targets).sum() / tokens, tokens)
 
 
 def _token_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -42,9 +42,7 @@ class LitRegressor(LitModule):
         return self.hparams["target_std"] or 1.0
 
     def setup(self, stage: str) -> None:
-        self.standardise(
-            getattr(self.trainer.datamodule, "training_targets", None) if stage == "fit" else None
-        )
+        self.standardise(self._training_targets if stage == "fit" else None)
 
     def standardise(self, targets: Any) -> None:
         """Take the standardisation from these targets, unless it is set already."""

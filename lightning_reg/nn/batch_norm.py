@@ -31,9 +31,7 @@ def recompute_statistics(module: nn.Module, batches: Iterable[Any], step: Callab
     `step` may be a whole training step. It is cut short when the network that it calls returns with every such
     layer run, so it never reaches its loss, its metrics or its optimizer.
     """
-    layers = [
-        m for m in module.modules() if isinstance(m, BatchNorm) and m.training and m.num_batches_tracked
-    ]
+    layers = [m for m in module.modules() if isinstance(m, BatchNorm) and m.training and m.num_batches_tracked]
     if not layers:
         return
     waiting: set[nn.Module] = set()
@@ -51,9 +49,7 @@ def recompute_statistics(module: nn.Module, batches: Iterable[Any], step: Callab
             raise _SeenEnough
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            evaluation_mode(module)
-        )  # statistics as evaluation will meet them, without dropout
+        stack.enter_context(evaluation_mode(module))  # statistics as evaluation will meet them, without dropout
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         overrides = stack.enter_context(Overrides())
         module.training = True

@@ -25,9 +25,7 @@ def find_dropout(module: nn.Module) -> dict[str, DropoutSite]:
         name = plain_name(name)
         if isinstance(layer, Dropout):
             sites[name] = DropoutSite(layer, "p")
-        elif isinstance(layer, nn.MultiheadAttention) or (
-            isinstance(layer, nn.RNNBase) and layer.num_layers > 1
-        ):
+        elif isinstance(layer, nn.MultiheadAttention) or (isinstance(layer, nn.RNNBase) and layer.num_layers > 1):
             sites[name] = DropoutSite(layer, "dropout")
         elif isinstance(vars(layer).get("drop_rate"), int | float):
             sites[f"{name}.drop_rate".lstrip(".")] = DropoutSite(layer, "drop_rate")

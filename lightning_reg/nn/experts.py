@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_reg.arguments import ArgumentError, Fraction, NonNegative, PositiveCount, checked
-from lightning_reg.errors import InputError
+from lightning_reg.arguments import Fraction, NonNegative, PositiveCount, checked
+from lightning_reg.errors import ArgumentError, InputError
 
 
 def feed_forward(width: int, hidden: int, dropout: float) -> nn.Sequential:
@@ -39,9 +39,7 @@ class MixtureOfExperts(nn.Module):
             raise ArgumentError("top_k", f"is {top_k}, but there are only {num_experts} experts.")
         self.top_k, self.balance = top_k, balance
         self.gate = nn.Linear(width, num_experts, bias=False)
-        self.experts = nn.ModuleList(
-            feed_forward(width, hidden or 4 * width, dropout) for _ in range(num_experts)
-        )
+        self.experts = nn.ModuleList(feed_forward(width, hidden or 4 * width, dropout) for _ in range(num_experts))
         self.imbalance: Tensor | None = None
 
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
@@ -76,9 +74,7 @@ def expert_layers(*modules: nn.Module) -> list[MixtureOfExperts]:
 
 def balance_loss(*modules: nn.Module) -> Tensor:
     """Return the weighted balance loss of the latest forward pass, summed over the expert layers."""
-    losses = [
-        layer.balance * layer.imbalance for layer in expert_layers(*modules) if layer.imbalance is not None
-    ]
+    losses = [layer.balance * layer.imbalance for layer in expert_layers(*modules) if layer.imbalance is not None]
     if not losses:
         raise InputError("balance_loss needs a model with a MixtureOfExperts layer that has been run.")
     return torch.stack(losses).sum()

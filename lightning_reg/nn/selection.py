@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_reg.arguments import ArgumentError
-from lightning_reg.errors import suggest
+from lightning_reg.errors import ArgumentError, suggest
 from lightning_reg.nn.weights import plain_name
 
 Patterns = str | Sequence[str] | None
@@ -24,9 +23,7 @@ def matching(names: Collection[str], patterns: str | Sequence[str], argument: st
     return found
 
 
-def select_parameters(
-    module: nn.Module, include: Patterns = None, exclude: Patterns = None
-) -> dict[str, nn.Parameter]:
+def select_parameters(module: nn.Module, include: Patterns = None, exclude: Patterns = None) -> dict[str, nn.Parameter]:
     """Return the weights to regularise by name, tied ones once.
 
     Biases, normalisation parameters and whatever a submodule lists in `no_weight_decay()` are exempt, unless
@@ -34,9 +31,7 @@ def select_parameters(
     """
     parameters = {plain_name(name): value for name, value in module.named_parameters(remove_duplicate=False)}
     names = set(parameters) if include is None else matching(parameters, include, "include")
-    left_out = set(_exempt_names(module)) - set(_listed(include)) | matching(
-        parameters, exclude or (), "exclude"
-    )
+    left_out = set(_exempt_names(module)) - set(_listed(include)) | matching(parameters, exclude or (), "exclude")
     taken = {id(parameters[name]) for name in left_out}
     chosen = {}
     for name, parameter in parameters.items():
@@ -53,16 +48,12 @@ def select_layers(module: nn.Module, wanted: Any, argument: str) -> list[nn.Modu
     for entry in [wanted] if isinstance(wanted, str | type) else wanted:
         if isinstance(entry, str):
             names |= matching(layers, entry, argument)
-        elif found := {
-            name for name, layer in layers.items() if layer is entry or _is_instance(layer, entry)
-        }:
+        elif found := {name for name, layer in layers.items() if layer is entry or _is_instance(layer, entry)}:
             names |= found
         else:
             label = (entry if isinstance(entry, type) else type(entry)).__name__
             raise ArgumentError(argument, f"the {label} is not part of the module.")
-    outermost = (
-        name for name in layers if name in names and not any(name.startswith(f"{n}.") for n in names)
-    )
+    outermost = (name for name in layers if name in names and not any(name.startswith(f"{n}.") for n in names))
     return [layer for name in outermost for layer in _unpacked(layers[name])]
 
 
@@ -76,7 +67,7 @@ def _unpacked(layer: nn.Module) -> Iterable[nn.Module]:
 
 def _exempt_names(module: nn.Module) -> Iterable[str]:
     for prefix, owner in module.named_modules(remove_duplicate=False):
-        declared = owner.no_weight_decay() if hasattr(owner, "no_weight_decay") else ()  # type: ignore[operator]
+        declared = owner.no_weight_decay() if hasattr(owner, "no_weight_decay") else ()
         normalises = isinstance(owner, nn.LayerNorm | nn.RMSNorm | nn.modules.batchnorm._NormBase)
         for name, parameter in owner.named_parameters(recurse=bool(declared), remove_duplicate=False):
             is_vector = not nn.parameter.is_lazy(parameter) and parameter.ndim <= 1

@@ -57,9 +57,7 @@ class DroppedBlock:
         self.keep_probability = torch.ones((), device=next(block.parameters(), torch.empty(0)).device)
         self.has_slots = bool(_slots(block))
         projects = (getattr(block, name, None) for name in ("downsample", "shortcut"))
-        self.changes_shape = any(
-            isinstance(p, nn.Module) and not isinstance(p, nn.Identity) for p in projects
-        )
+        self.changes_shape = any(isinstance(p, nn.Module) and not isinstance(p, nn.Identity) for p in projects)
         # A single branch may be followed by an activation, as in ResNet, so it is scaled inside the block.
         self._scales_inside = _slots(block) == ["drop_path"]
         self._forward: Callable[..., Any] = block.forward
@@ -88,9 +86,7 @@ class DroppedBlock:
         kept = (kept.pin_memory() if x.is_cuda else kept).to(x.device, non_blocking=True)
         scale = len(x) / len(kept)
         # Another argument, such as an attention mask, may have a row for each sample too.
-        alone = all(
-            value is None or isinstance(value, int | float | str) for value in (*args, *kwargs.values())
-        )
+        alone = all(value is None or isinstance(value, int | float | str) for value in (*args, *kwargs.values()))
         if alone and not self.changes_shape:
             inputs = _rows_first(x).index_select(0, kept)
             inputs = _rows_back(inputs, x)
@@ -100,9 +96,7 @@ class DroppedBlock:
                     outputs = torch.lerp(inputs.to(outputs.dtype), outputs, scale)
                 merged = _rows_first(x).to(outputs.dtype).index_copy(0, kept, _rows_first(outputs, x))
                 return _rows_back(merged, x)
-        return self._masked(
-            torch.zeros(len(x), device=x.device).index_fill_(0, kept, scale), x, *args, **kwargs
-        )
+        return self._masked(torch.zeros(len(x), device=x.device).index_fill_(0, kept, scale), x, *args, **kwargs)
 
     def _masked(self, factors: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         inside = self.has_slots and (self._scales_inside or self.changes_shape)

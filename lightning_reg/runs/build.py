@@ -13,11 +13,12 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
 from lightning_reg.arguments import PositiveCount, check_argument, check_names, checked, parameters_of
+from lightning_reg.callbacks.base import is_dev_run
 from lightning_reg.callbacks.exact_resume import ExactResume
 from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
 from lightning_reg.data.base import DataModule, Seed
 from lightning_reg.errors import ArgumentError, InputError, suggest
-from lightning_reg.models.create import BUNDLED
+from lightning_reg.models.create import BUNDLED, HUGGING_FACE
 from lightning_reg.modules.base import LitModule
 from lightning_reg.nn.overrides import evaluation_mode
 from lightning_reg.runs import entries
@@ -34,14 +35,7 @@ _SECTIONS = ("data", "model", "optimizer", "regularize", "length", "trainer", "m
 _OPTIMIZER_KEYS = ("name", "lr", "momentum", "schedule", "warmup", "decay_include", "decay_exclude")
 _MODULE_KEYS = ("pretrained", "class_weights", "bf16", "channels_last", "compile")
 # A run provides these itself.
-_RESERVED_TRAINER_KEYS = {
-    "callbacks",
-    "logger",
-    "default_root_dir",
-    "enable_checkpointing",
-    "barebones",
-    "plugins",
-}
+_RESERVED_TRAINER_KEYS = {"callbacks", "logger", "default_root_dir", "enable_checkpointing", "barebones", "plugins"}
 
 
 class Length:
@@ -78,15 +72,17 @@ def build(recipe: Recipe) -> Parts:
         seed = check_argument(_top_level, "seed", recipe.get("seed", 0))
         calibrate = check_argument(_top_level, "calibrate", recipe.get("calibrate", True))
     seed_everything(seed, verbose=False)
-    _trainer_settings(recipe)
+    trainer_settings(recipe)
     kind = recipe.get("data.kind", "image")
     if kind not in list(DATA_MODULES):
         raise recipe.error("data.kind", f"unknown kind {kind!r}. {suggest(str(kind), DATA_MODULES)}")
     entries.check_entry_names(recipe, kind)
     arguments = {name: value for name, value in recipe.section("data").items() if name != "kind"}
+    model = str(recipe.get("model.name"))
+    tokenizer = model.removeprefix(HUGGING_FACE) if model.startswith(HUGGING_FACE) else None
     with recipe.blame("data"):
         data = entries.construct(
-            resolve_name(f"lightning_reg:{DATA_MODULES[kind]}"), arguments, {"seed": seed}
+            resolve_name(f"lightning_reg:{DATA_MODULES[kind]}"), arguments, {"seed": seed, "tokenizer": tokenizer}
         )
         supplied = {"num_classes": data.num_classes or None}
         if kind == "image":
@@ -135,9 +131,7 @@ def build_module(recipe: Recipe, data: DataModule[Any]) -> LitModule:
     with recipe.blame("model", sources):
         name = settings.pop("name", None)
         if not isinstance(name, str):
-            raise ArgumentError(
-                "name", f"is needed: one of timm's models, an import path, or {', '.join(BUNDLED)}."
-            )
+            raise ArgumentError("name", f"is needed: one of timm's models, an import path, or {', '.join(BUNDLED)}.")
         module_class = resolve_name(f"lightning_reg:{task}")
         check_names(module_class, shared)
         if not is_import_path(name):
@@ -145,10 +139,10 @@ def build_module(recipe: Recipe, data: DataModule[Any]) -> LitModule:
         supplied = {"num_classes": outputs, "num_outputs": outputs, **data.model_args}
         model = entries.construct(entries.imported(name, "name"), settings, supplied)
         if not isinstance(model, nn.Module):
-            raise ArgumentError(
-                "name", f"{name!r} should make an nn.Module, but gave a {type(model).__name__}."
-            )
-        return module_class(model, outputs, **shared)
+            raise ArgumentError("name", f"{name!r} should make an nn.Module, but gave a {type(model).__name__}.")
+        module = module_class(model, outputs, **shared)
+        module.hparams["_own_model_args"] = settings  # for `predict --model`
+        return module
 
 
 def is_import_path(name: str) -> bool:
@@ -165,20 +159,16 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> 
     rows = data.splits["train"][:2]
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         with recipe.blame("regularize"):
-            x, _ = stages.finish(
-                stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows])
-            )
+            x, _ = stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows]))
         try:
             with evaluation_mode(module):
                 module(x)
         except (RuntimeError, AssertionError, ValueError, TypeError) as error:
             cause = str(error).partition("\n")[0]
-            raise recipe.error(
-                "model.name", f"cannot take a batch of shape {tuple(x.shape)}: {cause}"
-            ) from None
+            raise recipe.error("model.name", f"cannot take a batch of shape {tuple(x.shape)}: {cause}") from None
 
 
-def _trainer_settings(recipe: Recipe) -> dict[str, Any]:
+def trainer_settings(recipe: Recipe) -> dict[str, Any]:
     settings = recipe.section("trainer")
     with recipe.blame("trainer"):
         check_names(None, settings, parameters_of(Trainer).keys() - _RESERVED_TRAINER_KEYS)
@@ -194,21 +184,21 @@ def build_trainer(parts: Parts, callbacks: list[Callback], **fixed: Any) -> Trai
     """Return a Trainer with no logger. `fixed` wins over the recipe."""
     recipe = parts.recipe
     defaults = {"num_sanity_val_steps": 0, "enable_model_summary": False, "enable_autolog_hparams": False}
-    settings = defaults | _trainer_settings(recipe) | fixed
-    if settings.get("strategy") == "fsdp2":
-        processes = Trainer(**settings | {"strategy": "ddp"}, logger=False).world_size
-        settings["strategy"] = ModelParallelStrategy(processes, 1, save_distributed_checkpoint=False)
+    settings: dict[str, Any] = defaults | trainer_settings(recipe) | fixed
+    sharded = settings.get("strategy") == "fsdp2"
     try:
+        if sharded:
+            settings["strategy"] = "ddp"  # only to count the processes
+            processes = Trainer(**settings, logger=False).world_size
+            settings["strategy"] = ModelParallelStrategy(processes, 1, save_distributed_checkpoint=False)
         trainer = Trainer(**settings, callbacks=[*parts.callbacks, *callbacks], logger=False)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"trainer: {' '.join(str(error).split())}") from None
     with recipe.blame("length"):
         length = entries.construct(Length, recipe.section("length"), {})
-    if not {"max_epochs", "max_steps"} & settings.keys() and not trainer.fast_dev_run:
+    if not {"max_epochs", "max_steps"} & settings.keys() and not is_dev_run(trainer):
         batch = parts.data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
         planned = length.trainer_arguments(math.ceil(len(parts.data.splits["train"]) / batch))
         trainer.fit_loop.max_epochs = planned["max_epochs"]
-        trainer.check_val_every_n_epoch = settings.get(
-            "check_val_every_n_epoch", planned["check_val_every_n_epoch"]
-        )
+        trainer.check_val_every_n_epoch = settings.get("check_val_every_n_epoch", planned["check_val_every_n_epoch"])
     return trainer

@@ -26,7 +26,7 @@ _CALLBACKS = {
 }
 _OWN = "*"  # where a user's own transforms go
 # Transforms run in this order, wherever they stand in a recipe.
-_TRANSFORMS: dict[str, dict[str, str]] = {
+_TRANSFORMS: dict[str | None, dict[str, str]] = {
     "image": {
         "resized_crop": "RandomResizedCrop",
         "albumentations": "",
@@ -87,12 +87,12 @@ def construct(target: Any, arguments: dict[str, Any], supplied: dict[str, Any]) 
     return target(**given)
 
 
-def check_entry_names(recipe: Recipe, kind: str) -> None:
-    known = {*_CALLBACKS, *_TRANSFORMS[kind], *_MODULE_ENTRIES} - {_OWN}
+def check_entry_names(recipe: Recipe, kind: str | None) -> None:
+    known = {*_CALLBACKS, *_TRANSFORMS.get(kind, ()), *_MODULE_ENTRIES} - {_OWN}
     for name, value in recipe.section("regularize").items():
         if name not in known and not (isinstance(value, dict) and "class_path" in value):
             other = next((other for other, names in _TRANSFORMS.items() if name in names), None)
-            hint = f"It is for {other} data." if other else suggest(str(name), known)
+            hint = f"It is for recipes on {other} data." if other else suggest(str(name), known)
             raise recipe.error(f"regularize.{name}", f"unknown regulariser. {hint}")
 
 
@@ -106,9 +106,9 @@ def module_arguments(recipe: Recipe) -> dict[str, Any]:
     return {"weight_decay": recipe.get("regularize.weight_decay") or 0.0, "label_smoothing": smoothing or 0.0}
 
 
-def build_entries(recipe: Recipe, kind: str, supplied: dict[str, Any]) -> tuple[list[Any], list[Callback]]:
+def build_entries(recipe: Recipe, kind: str | None, supplied: dict[str, Any]) -> tuple[list[Any], list[Callback]]:
     """Return the transforms in their order, and the callbacks."""
-    places = list(_TRANSFORMS[kind])
+    places = list(_TRANSFORMS.get(kind, [_OWN]))
     transforms, callbacks = [], []
     for name, value in recipe.section("regularize").items():
         if value is None or value is False or name in _MODULE_ENTRIES:
@@ -126,7 +126,7 @@ def _arguments(recipe: Recipe, name: str) -> dict[str, Any]:
     return {} if recipe.get(f"regularize.{name}") is True else recipe.section(f"regularize.{name}")
 
 
-def _build(name: str, arguments: dict[str, Any], kind: str, supplied: dict[str, Any]) -> Any:
+def _build(name: str, arguments: dict[str, Any], kind: str | None, supplied: dict[str, Any]) -> Any:
     if "class_path" in arguments:
         target = imported(arguments.pop("class_path"), "class_path")
         try:
@@ -156,9 +156,7 @@ def _albumentations(serialised: dict[str, Any]) -> Any:
         # albumentations itself only warns of an argument that it does not know.
         name = str(step.get("__class_fullname__")).rpartition(".")[2]
         if name not in SERIALIZABLE_REGISTRY:
-            raise ArgumentError(
-                "transform", f"unknown transform {name!r}. {suggest(name, SERIALIZABLE_REGISTRY)}"
-            )
+            raise ArgumentError("transform", f"unknown transform {name!r}. {suggest(name, SERIALIZABLE_REGISTRY)}")
         known = {*parameters_of(SERIALIZABLE_REGISTRY[name]), "__class_fullname__"}
         for key in step.keys() - known:
             raise ArgumentError("transform", f"{name} has no argument {key!r}. {suggest(key, known)}")

@@ -37,7 +37,7 @@ def panels(count: int, height: float = 3.2, columns: int = 2, width: float = 9) 
 def _plot(axis: Any, rows: Rows, name: str, **style: Any) -> None:
     # Several rows in one epoch are spread over it.
     epochs = np.array([row["epoch"] for row in rows])
-    first, end = (np.searchsorted(epochs, epochs, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    first, end = (np.searchsorted(epochs, epochs, side) for side in ("left", "right"))
     places = epochs - (end - 1 - np.arange(len(rows))) / (end - first)
     points = [(place, row[name]) for place, row in zip(places, rows, strict=True) if name in row]
     if points:
@@ -77,9 +77,7 @@ def strengths(rows: Rows) -> tuple[Figure | None, dict[str, float]]:
 def reliability_diagram(logits: Tensor, labels: Tensor, temperature: float | None) -> Figure:
     figure, (axis, histogram) = panels(2)
     axis.plot([0, 1], [0, 1], color=GREY, linewidth=1)
-    versions = [("as trained", ORANGE, logits)] + (
-        [("calibrated", BLUE, logits / temperature)] if temperature else []
-    )
+    versions = [("as trained", ORANGE, logits)] + ([("calibrated", BLUE, logits / temperature)] if temperature else [])
     for label, colour, scaled in versions:
         confidence, accuracy, counts = reliability(scaled, labels)
         axis.plot(confidence, accuracy, marker="o", label=label, color=colour)
@@ -93,9 +91,7 @@ def reliability_diagram(logits: Tensor, labels: Tensor, temperature: float | Non
 def confusion_matrix(predicted: Tensor, labels: Tensor, classes: Sequence[str]) -> Figure:
     """Of many classes, show those that are most often confused."""
     wrong = (predicted != labels).numpy()
-    trouble = np.bincount(
-        np.concatenate([labels.numpy()[wrong], predicted.numpy()[wrong]]), minlength=len(classes)
-    )
+    trouble = np.bincount(np.concatenate([labels.numpy()[wrong], predicted.numpy()[wrong]]), minlength=len(classes))
     shown = np.sort(np.argsort(-trouble, kind="stable")[:MOST_CLASSES_SHOWN])
     counts = np.array([np.bincount(predicted[labels == row], minlength=len(classes))[shown] for row in shown])
     names = [name if len(name) <= 24 else f"{name[:23]}…" for name in (classes[row] for row in shown)]

@@ -46,9 +46,7 @@ class RunFolder:
     def manifest(self) -> dict[str, Any]:
         """What resuming and summing up need, beside the recipe."""
         if not self.manifest_path.is_file():
-            raise InputError(
-                f"{str(self.path)!r} is not the folder of a run: it has no {self.manifest_path.name}."
-            )
+            raise InputError(f"{str(self.path)!r} is not the folder of a run: it has no {self.manifest_path.name}.")
         return read_json(self.manifest_path)
 
     def update_manifest(self, **values: Any) -> None:
@@ -56,11 +54,7 @@ class RunFolder:
 
     def discard_if_unused(self) -> None:
         """Take back a folder in which nothing was trained, so that the mended command can use its name."""
-        if {path.name for path in self.path.iterdir()} <= {
-            self.recipe.name,
-            self.manifest_path.name,
-            "wandb",
-        }:
+        if {path.name for path in self.path.iterdir()} <= {self.recipe.name, self.manifest_path.name, "wandb"}:
             shutil.rmtree(self.path)
 
     def history(self) -> list[dict[str, float]]:
@@ -80,9 +74,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
     # NaN is not JSON.
     values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-    write_text(
-        path, json.dumps(values | {"format_version": FORMAT_VERSION}, indent=2, ensure_ascii=False) + "\n"
-    )
+    write_text(path, json.dumps(values | {"format_version": FORMAT_VERSION}, indent=2, ensure_ascii=False) + "\n")
 
 
 def as_cell(value: Any) -> Any:

@@ -47,4 +47,5 @@ class RunProgress(ProgressBar):
         if bar is not None:
             bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *args: Any) -> None:
+        self.on_train_end()

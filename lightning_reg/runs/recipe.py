@@ -32,9 +32,7 @@ class _Loader(yaml.SafeLoader):
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
                 if value.tag.endswith(":null") and not value.value:
                     problem = f"{key.value!r} has no value. Write {{}} for its defaults, or null to remove it"
@@ -45,7 +43,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 @dataclass
@@ -120,9 +118,7 @@ def nested(key: str, value: Any) -> Tree:
 def parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")) or key.count(".") >= MAX_DEPTH:
-        raise InputError(
-            f"{override[:80]!r} is not an override. Write key=value, as in trainer.max_epochs=10."
-        )
+        raise InputError(f"{override[:80]!r} is not an override. Write key=value, as in trainer.max_epochs=10.")
     if not text:
         raise InputError(f"{key}: has no value. Write {key}=null to remove it.")
     is_text = _TEXT_KEYS.fullmatch(key) and text != "null"
@@ -161,9 +157,7 @@ def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
                 f"extends: these recipes form a cycle: {' → '.join(seen for seen, _ in chain.values())} → {label}."
             )
         if len(chain) == MAX_EXTENDS:
-            raise InputError(
-                f"extends: more than {MAX_EXTENDS} recipes extend each other, which is the limit."
-            )
+            raise InputError(f"extends: more than {MAX_EXTENDS} recipes extend each other, which is the limit.")
         tree = _read(path, label)
         chain[path.resolve()] = label, tree
         parent = tree.pop("extends", None)
@@ -184,10 +178,7 @@ def copy_recipe(name: str, destination: str | None, overrides: Sequence[str] = (
     path = path / source.name if path.is_dir() else path
     text = source.read_text(encoding="utf-8-sig")
     if overrides or "extends" in _read(source, name):
-        text = (
-            "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(keepends=True)))
-            + recipe.as_yaml()
-        )
+        text = "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(keepends=True))) + recipe.as_yaml()
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text.replace(f"lightning-reg run {name}", f"lightning-reg run {path}"))
@@ -210,9 +201,7 @@ def _parse(text: str | bytes, label: str) -> Any:
         _check_size(yaml.parse(text, _Loader), label)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = (
-            f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        )
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
         raise InputError(f"{label}{line}: {error.problem}.") from None
     except yaml.YAMLError:
         raise InputError(f"{label} is not text in UTF-8. Save it with that encoding.") from None
@@ -232,9 +221,7 @@ def _check_size(events: Iterable[Any], label: str) -> None:
             sizes[anchor] = count - start
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > MAX_DEPTH or count > MAX_VALUES:
-            raise InputError(
-                f"{label} passes the limits for a recipe: {MAX_DEPTH} levels and {MAX_VALUES:,} values."
-            )
+            raise InputError(f"{label} passes the limits for a recipe: {MAX_DEPTH} levels and {MAX_VALUES:,} values.")
 
 
 def _keys(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_reg.callbacks.base import epoch_is_complete
+from lightning_reg.callbacks.base import callbacks_of, epoch_is_complete
 from lightning_reg.callbacks.keeper import Keeper
 from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
 from lightning_reg.runs.folder import RunFolder, write_rows
@@ -37,7 +37,7 @@ class History(Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.perf_counter()
-        self._keeper = next(callback for callback in trainer.callbacks if isinstance(callback, Keeper))
+        self._keeper = callbacks_of(trainer, Keeper)[0]
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -80,7 +80,7 @@ class History(Checkpoint):
             "diverged": self.diverged,
             "fit_seconds": self._seconds(),
         }
-        for monitor in (callback for callback in trainer.callbacks if isinstance(callback, OverfitMonitor)):
+        for monitor in callbacks_of(trainer, OverfitMonitor):
             self.outcome |= monitor.scores
             if monitor.advice:
                 self.outcome |= {"verdict": monitor.advice.verdict, "advice": str(monitor.advice)}
@@ -96,9 +96,7 @@ class History(Checkpoint):
         return {"rows": self.rows, "seconds": self._seconds(), "latest": self._latest}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.rows, self._seconds_before, self._latest = (
-            state_dict[key] for key in ("rows", "seconds", "latest")
-        )
+        self.rows, self._seconds_before, self._latest = (state_dict[key] for key in ("rows", "seconds", "latest"))
 
 
 class RunRecorder(History):
@@ -158,7 +156,5 @@ class RunRecorder(History):
         if self.outcome["chosen_by"] or not self.diverged:
             self._save_best(trainer, self.outcome["best_epoch"], self.outcome["best_step"])
         self._write_rows(trainer)
-        if (
-            trainer.is_global_zero
-        ):  # through a file, because callbacks do not come back from spawned processes
+        if trainer.is_global_zero:  # through a file, because callbacks do not come back from spawned processes
             self.folder.update_manifest(outcome=self.folder.manifest().get("outcome", {}) | self.outcome)

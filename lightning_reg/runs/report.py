@@ -65,9 +65,7 @@ def _examples(parts: Parts) -> list[Any]:
     for draw, split in enumerate(("clean", "train", "train")):
         stages = data.stages(split)
         with seeded(draw):
-            batch = list(
-                stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows]))
-            )
+            batch = list(stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows])))
             for mix in (c for c in parts.callbacks if isinstance(c, Mix) and split == "train"):
                 mix.apply(batch)
         batches.append(data.encoder.display(batch[0]))

@@ -33,13 +33,11 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
     changes = [parse_override(override) for override in overrides]
     recipe = _merged(Recipe("") if name is None else load_recipe(name), changes)
     out, resume = recipe.get("out"), recipe.get("resume")
-    changes = [
-        _anchored(Recipe("", change)).settings for change in changes if not change.keys() & {"out", "resume"}
-    ]
+    changes = [anchored(Recipe("", change)).settings for change in changes if not change.keys() & {"out", "resume"}]
     if resume is None:
         if name is None:
             raise InputError("Name a recipe (`lightning-reg ls` lists them), or give resume=DIR.")
-        return Request(_anchored(recipe), changes, out and str(out), None)
+        return Request(anchored(recipe), changes, out and str(out), None)
 
     folder = RunFolder(Path(str(resume)).expanduser())
     manifest = folder.manifest()
@@ -47,7 +45,7 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
         raise InputError("out: a resumed run goes on in its own folder. Copy the folder first to keep both.")
     stored = load_recipe(folder.recipe)
     base = stored if name is None else _merged(load_recipe(name), manifest["overrides"])
-    recipe = _anchored(_merged(base, changes))
+    recipe = anchored(_merged(base, changes))
     recipe.name = manifest["name"]
     for key in _FIXED_ON_RESUME:
         if recipe.get(key) != stored.get(key):
@@ -61,7 +59,7 @@ def _merged(recipe: Recipe, changes: Iterable[Tree]) -> Recipe:
     return recipe
 
 
-def _anchored(recipe: Recipe) -> Recipe:
+def anchored(recipe: Recipe) -> Recipe:
     """Leave out where the run goes, and make data paths hold from any folder."""
     recipe = Recipe(
         recipe.name, {k: v for k, v in recipe.settings.items() if k not in ("out", "resume")}, recipe.origins

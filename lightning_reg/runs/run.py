@@ -14,7 +14,6 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_reg.errors import InputError, RunError
 from lightning_reg.files import replacing, write_text
-from lightning_reg.formats import CHECKPOINT_KEY
 from lightning_reg.runs import report
 from lightning_reg.runs.build import Parts, build, build_module, build_trainer
 from lightning_reg.runs.evaluation import evaluate
@@ -22,7 +21,7 @@ from lightning_reg.runs.folder import RunFolder, claim_folder, write_json
 from lightning_reg.runs.progress import RunProgress
 from lightning_reg.runs.recording import RunRecorder
 from lightning_reg.runs.request import Request, resolve_request
-from lightning_reg.runs.stored import read_checkpoint, rebuild_module
+from lightning_reg.runs.stored import StoredModel, read_checkpoint
 from lightning_reg.runs.tracking import Tracker
 
 
@@ -88,9 +87,7 @@ def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | N
         log = folder.path / "error.log"
         with contextlib.suppress(OSError):  # the fault may be a full disk
             log.write_text(traceback.format_exc(), encoding="utf-8")
-        raise RunError(
-            f"Training failed with {type(error).__name__}: {cause} (see {log})\n{resume}"
-        ) from error
+        raise RunError(f"Training failed with {type(error).__name__}: {cause} (see {log})\n{resume}") from error
     _leave_process_group()
 
 
@@ -103,16 +100,12 @@ def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tr
     outcome = folder.manifest()["outcome"]
     if outcome["diverged"] and not outcome["chosen_by"]:
         kept = " The checkpoints hold the last finite weights." if folder.last.exists() else ""
-        raise RunError(
-            f"The loss stopped being finite in epoch {outcome['epochs'] - 1}. Lower optimizer.lr.{kept}"
-        )
+        raise RunError(f"The loss stopped being finite in epoch {outcome['epochs'] - 1}. Lower optimizer.lr.{kept}")
     # The file is what users get, so the file is what is tested.
     checkpoint = read_checkpoint(folder.best)
     settings = checkpoint["hyper_parameters"]
     own_model = None if "model" in settings else build_module(parts.recipe, parts.data).model
-    module = rebuild_module(
-        checkpoint[CHECKPOINT_KEY]["module"], settings, checkpoint["state_dict"], own_model
-    )
+    module = StoredModel.from_checkpoint(checkpoint).build(own_model)
     evaluation = evaluate(module.to(device), parts.data, parts.calibrate)
     if "temperature" in evaluation.scores:
         settings["temperature"] = evaluation.scores["temperature"]
@@ -122,4 +115,4 @@ def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tr
     summary = evaluation.scores | outcome | sizes | parts.data.findings(module.cpu()) | {"seed": parts.seed}
     write_json(folder.summary, summary)
     pictures = report.write_run_report(folder, parts, summary, evaluation)
-    return Result(folder.path, summary, tracker and tracker.finish(summary, pictures, folder.best))
+    return Result(folder.path, summary, tracker.finish(summary, pictures, folder.best) if tracker else None)

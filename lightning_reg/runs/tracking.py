@@ -25,8 +25,7 @@ def _survived(doing: str, failures: set[str]) -> Iterator[None]:
         if doing not in failures:
             cause = str(error).partition("\n")[0]
             print(
-                f"W&B failed while {doing} ({cause}). The run goes on, and its folder has everything.",
-                file=sys.stderr,
+                f"W&B failed while {doing} ({cause}). The run goes on, and its folder has everything.", file=sys.stderr
             )
         failures.add(doing)
 
@@ -70,11 +69,11 @@ class Tracker:
         self.run: Any = None
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Tracker | None":
+    def of(cls, recipe: Recipe, **defaults: Any) -> "Tracker | None":
         if not without_nulls(recipe.section("wandb")):
             return None
         with recipe.blame("wandb"):
-            return construct(cls, recipe.section("wandb"), {})
+            return construct(cls, recipe.section("wandb"), defaults)
 
     def start(self, recipe: Recipe, folder: Path, name: str, run_id: str | None = None) -> list[WandbLogger]:
         """Start a run, or continue `run_id`, and return the loggers for a Trainer."""
@@ -103,9 +102,7 @@ class Tracker:
                 return [_Logger(self.run)]
         return []
 
-    def finish(
-        self, summary: Mapping[str, Any], pictures: Mapping[str, Any], checkpoint: Path | None
-    ) -> str | None:
+    def finish(self, summary: Mapping[str, Any], pictures: Mapping[str, Any], checkpoint: Path | None) -> str | None:
         """Log the results and end the run. Return where to find it, or how to upload it."""
         if self.run is None:
             return None

@@ -25,11 +25,7 @@ def headline(summary: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
 
 def sentences(summary: Mapping[str, Any]) -> list[str]:
     weights = "Live" if summary["weights"] == "live" else summary["weights"]
-    why = (
-        f"the best by {summary['chosen_by']}"
-        if summary["chosen_by"]
-        else "the last, as there is no early stopping"
-    )
+    why = f"the best by {summary['chosen_by']}" if summary["chosen_by"] else "the last, as there is no early stopping"
     lines = [
         f"{weights} weights from epoch {summary['best_epoch']} were chosen, {why} "
         f"(epochs 0 to {summary['epochs'] - 1} took {summary['fit_seconds']:.0f} s)."

@@ -10,12 +10,8 @@ from lightning_reg import augment as A
 NORMALIZE = A.Normalize([0.5, 0.4, 0.3], [0.2, 0.3, 0.4])
 
 
-@pytest.mark.parametrize(
-    "crop", [A.RandomCrop(20, 3), A.RandomResizedCrop((15, 18))], ids=["crop", "resized"]
-)
-@pytest.mark.parametrize(
-    "mix", [A.MixUp(num_classes=9), A.CutMix(num_classes=9), A.RandomMix(9, p=0.7)], ids=repr
-)
+@pytest.mark.parametrize("crop", [A.RandomCrop(20, 3), A.RandomResizedCrop((15, 18))], ids=["crop", "resized"])
+@pytest.mark.parametrize("mix", [A.MixUp(num_classes=9), A.CutMix(num_classes=9), A.RandomMix(9, p=0.7)], ids=repr)
 def test_fused_steps_equal_the_separate_ones(pictures, backend, crop, mix):
     images, labels = pictures(9), torch.arange(9)
     flip, policy = A.RandomHorizontalFlip(), A.RandAugment()

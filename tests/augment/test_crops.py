@@ -42,25 +42,19 @@ def test_pad_if_needed_pads_both_sides(pictures):
 @pytest.mark.parametrize(("p", "lowest", "highest"), [(0, 0, 0), (0.3, 240, 360), (1, 1000, 1000)])
 def test_flip(pictures, backend, p, lowest, highest):
     image = pictures(1, 3, 3, 5)
-    counts = tally(
-        A.RandomHorizontalFlip(p)(image.expand(1000, -1, -1, -1)), torch.cat([image.flip(3), image])
-    )
+    counts = tally(A.RandomHorizontalFlip(p)(image.expand(1000, -1, -1, -1)), torch.cat([image.flip(3), image]))
     assert lowest <= counts[0] <= highest
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("size", [(7, 11), (23, 29), (53, 59)])
 @pytest.mark.parametrize(("mode", "antialias"), [("bilinear", True), ("bilinear", False), ("nearest", False)])
-def test_resized_crop_equals_torchvisions(
-    pictures, backend, assert_levels_close, channels, size, mode, antialias
-):
+def test_resized_crop_equals_torchvisions(pictures, backend, assert_levels_close, channels, size, mode, antialias):
     images = pictures(6, channels, 40, 47)
     transform = A.RandomResizedCrop(size, interpolation=mode, antialias=antialias)
     boxes = transform.boxes(np.full(6, 40), np.full(6, 47)).tolist()
     torch.manual_seed(0)
-    expected = [
-        F.resized_crop(image, *box, size, mode, antialias) for image, box in zip(images, boxes, strict=True)
-    ]
+    expected = [F.resized_crop(image, *box, size, mode, antialias) for image, box in zip(images, boxes, strict=True)]
     assert_levels_close(transform(images), torch.stack(expected))
 
 

@@ -106,11 +106,7 @@ def test_ignored_labels_carry_no_weight():
 def test_probabilities_and_label_columns_mix_like_labels():
     x, y = numbered(5, 2, 4)
     results = []
-    for transform, targets in [
-        (A.RandomMix(5), y),
-        (A.RandomMix(5), y[:, None]),
-        (A.RandomMix(None), torch.eye(5)),
-    ]:
+    for transform, targets in [(A.RandomMix(5), y), (A.RandomMix(5), y[:, None]), (A.RandomMix(None), torch.eye(5))]:
         torch.manual_seed(0)
         results.append(transform(x, targets)[1])
     assert torch.equal(results[0], results[1])

@@ -68,9 +68,7 @@ def test_flat_tiny_and_extreme_images(name, size, channels, pictures, assert_lev
 
 
 @pytest.mark.parametrize("name", WARPS)
-@pytest.mark.parametrize(
-    ("interpolation", "filled"), [("nearest", False), ("nearest", True), ("bilinear", False)]
-)
+@pytest.mark.parametrize(("interpolation", "filled"), [("nearest", False), ("nearest", True), ("bilinear", False)])
 def test_warps(name, interpolation, filled, channels, pictures, assert_levels_close):
     images = pictures(len(WARPS[name]), channels)
     arguments = name, images, WARPS[name], interpolation, (10, 200, 90)[:channels] if filled else None

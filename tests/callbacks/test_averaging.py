@@ -1,7 +1,5 @@
-import copy
 import threading
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
@@ -10,15 +8,14 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
 import lightning_reg as reg
-from tests.toys import Record, Toy, assert_same, fit, loaders, net, save_all, val_loss, weights
+from tests.toys import Record, Toy, assert_same, fit, loaders, net, save_all, val_loss
 
 
 def moving_average(history, decays):
     average = history[0]
     for current, decay in zip(history[1:], decays, strict=True):
         average = {
-            k: decay * average[k].double() + (1 - decay) * v if v.is_floating_point() else v
-            for k, v in current.items()
+            k: decay * average[k].double() + (1 - decay) * v if v.is_floating_point() else v for k, v in current.items()
         }
     return {k: v.to(history[0][k].dtype) for k, v in average.items()}
 
@@ -43,9 +40,7 @@ def test_warm_up_lets_the_window_grow():
 
 
 def test_the_default_is_safe_on_a_short_run():
-    live, safe, unsafe = (
-        val_loss(fit(c, max_epochs=2)[0]) for c in ([], [reg.EMA()], [reg.EMA(warmup=False)])
-    )
+    live, safe, unsafe = (val_loss(fit(c, max_epochs=2)[0]) for c in ([], [reg.EMA()], [reg.EMA(warmup=False)]))
     assert safe < live + 0.05 < unsafe
 
 
@@ -117,9 +112,7 @@ def test_steps_that_the_grad_scaler_skips_change_nothing(fused):
             return torch.optim.Adam(self.parameters(), 0.05, fused=fused)
 
     callbacks = [reg.EMA(0.9, warmup=False), reg.WeightPenalty(l1=0.01)]
-    module, history = fit_recorded(
-        callbacks, make=lambda: Overflowing(norm=False), plugins=grad_scaler(), max_epochs=2
-    )
+    module, history = fit_recorded(callbacks, make=lambda: Overflowing(norm=False), plugins=grad_scaler(), max_epochs=2)
     assert_same(history[1::2], history[:-1:2])
     expected = moving_average(history[::2], [0.9] * 4)
     assert_same(module, {k: v * (history[-1][k] != 0) for k, v in expected.items()}, **CLOSE)
@@ -192,11 +185,7 @@ def test_settings_given_now_win():
 
 @pytest.mark.parametrize(
     ("start", "length", "steps"),
-    [
-        (0.5, {"max_epochs": 4}, [12, 16]),
-        (1, {"max_epochs": 4}, [8, 12, 16]),
-        (0.5, {"max_steps": 14}, [8, 12, 14]),
-    ],
+    [(0.5, {"max_epochs": 4}, [12, 16]), (1, {"max_epochs": 4}, [8, 12, 16]), (0.5, {"max_steps": 14}, [8, 12, 14])],
 )
 def test_swa_is_the_mean_of_the_checkpoints_with_the_last(start, length, steps):
     module, history = fit_recorded([reg.SWA(start)], make=lambda: Toy(norm=False), **length)
@@ -235,8 +224,7 @@ def test_swa_leaves_training_itself_alone():
 
 
 @pytest.mark.parametrize(
-    ("lr", "late"),
-    [(None, [0.025] * 4 + [0.0125] * 4), (0.3, [0.3] * 8), ((0.5, 0.1), [0.4, 0.3, 0.2, 0.1] * 2)],
+    ("lr", "late"), [(None, [0.025] * 4 + [0.0125] * 4), (0.3, [0.3] * 8), ((0.5, 0.1), [0.4, 0.3, 0.2, 0.1] * 2)]
 )
 def test_swa_rates(lr, late):
     rates = []
@@ -244,8 +232,7 @@ def test_swa_rates(lr, late):
     class Scheduled(Toy):
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(
-                [{"params": self.net[:2].parameters()}, {"params": self.net[2:].parameters(), "lr": 0.01}],
-                0.1,
+                [{"params": self.net[:2].parameters()}, {"params": self.net[2:].parameters(), "lr": 0.01}], 0.1
             )
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 

@@ -157,9 +157,7 @@ def test_stochastic_depth_says_when_it_cannot_act():
 def test_dropout_follows_its_schedule_and_is_put_back():
     rates = []
     module = Toy()
-    module.net[3].register_forward_pre_hook(
-        lambda layer, _: rates.append(layer.p) if layer.training else None
-    )
+    module.net[3].register_forward_pre_hook(lambda layer, _: rates.append(layer.p) if layer.training else None)
     fit([reg.DropoutSchedule(0.8, "ramp_up")], make=lambda: module, max_epochs=1)
     assert rates == pytest.approx([0.1, 0.3, 0.5, 0.7])
     assert module.net[3].p == 0.1
@@ -224,9 +222,7 @@ def test_dropout_ahead_of_batch_norm_is_pointed_out_once():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             fit([reg.EMA(), reg.SAM()], make=make)
-        assert (
-            sum("'net.1' feeds the BatchNorm 'net.2.branch.1'" in str(w.message) for w in caught) == expected
-        )
+        assert sum("'net.1' feeds the BatchNorm 'net.2.branch.1'" in str(w.message) for w in caught) == expected
         assert sum(w.category is reg.RegularizationWarning for w in caught) == expected
 
 

@@ -40,15 +40,11 @@ def test_the_textbook_curve_stops_after_the_11th_check_and_restores_the_8th():
     assert (stopper.best.epoch, stopper.best.score) == (7, pytest.approx(0.54))
 
 
-@pytest.mark.parametrize(
-    "ending", [{"max_epochs": 4}, {"max_steps": 14}, {"max_steps": 16}, {"max_time": {"days": 1}}]
-)
+@pytest.mark.parametrize("ending", [{"max_epochs": 4}, {"max_steps": 14}, {"max_steps": 16}, {"max_time": {"days": 1}}])
 def test_restores_on_every_ending(ending):
     class RunOutOfTime(L.Callback):
         def on_train_batch_start(self, trainer, *args):
-            for timer in (
-                c for c in trainer.callbacks if isinstance(c, callbacks.Timer) and trainer.global_step == 9
-            ):
+            for timer in (c for c in trainer.callbacks if isinstance(c, callbacks.Timer) and trainer.global_step == 9):
                 timer._offset = 10**6
 
     module, fitted = fit(
@@ -76,19 +72,12 @@ def test_a_score_that_is_not_finite_is_never_best(bad):
 def test_a_recovery_cancels_a_stop_that_min_epochs_held_back():
     losses = [1.0, 2.0, 0.9, 0.8, 0.7, 0.6, 0.65, 0.1]
     assert checks_and_restored(losses, reg.EarlyStopping(patience=1), min_epochs=4) == (7, 5)
-    assert checks_and_restored([1.0, 2.0, 2.0, 2.0, 0.1], reg.EarlyStopping(patience=1), min_epochs=4) == (
-        4,
-        0,
-    )
+    assert checks_and_restored([1.0, 2.0, 2.0, 2.0, 0.1], reg.EarlyStopping(patience=1), min_epochs=4) == (4, 0)
 
 
 @pytest.mark.parametrize("interval", [1.0, 0.5])
 def test_a_stopped_run_takes_no_further_step_unless_patience_is_raised(interval):
-    options = {
-        "make": scripted([1.0, 2.0, 3.0, 4.0, 5.0, 6.0]),
-        "val_check_interval": interval,
-        "max_epochs": 6,
-    }
+    options = {"make": scripted([1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), "val_check_interval": interval, "max_epochs": 6}
     module, fitted = fit([reg.EarlyStopping(patience=2), save_all()], **options)
     path = fitted.checkpoint_callback.best_model_path
     resumed, again = fit([reg.EarlyStopping(patience=2)], ckpt_path=path, **options)
@@ -134,13 +123,7 @@ def test_stops_where_lightnings_own_does(losses, arguments, options):
     for kind in (callbacks.EarlyStopping, reg.EarlyStopping):
         stopper = kind("val_loss", **arguments)
         _, fitted = fit(
-            [stopper],
-            make=scripted(losses),
-            max_epochs=6,
-            limit_train_batches=2 + 2 * bool(options),
-            **options,
+            [stopper], make=scripted(losses), max_epochs=6, limit_train_batches=2 + 2 * bool(options), **options
         )
-        outcomes.append(
-            (fitted.global_step, stopper.stopped_epoch, stopper.stopping_reason, float(stopper.best_score))
-        )
+        outcomes.append((fitted.global_step, stopper.stopped_epoch, stopper.stopping_reason, float(stopper.best_score)))
     assert outcomes[0] == outcomes[1]

@@ -12,18 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_reg as reg
-from tests.toys import (
-    CALLBACKS,
-    Toy,
-    assert_same,
-    differ,
-    fit,
-    make_callback,
-    save_all,
-    trainer,
-    val_loss,
-    loaders,
-)
+from tests.toys import CALLBACKS, Toy, assert_same, differ, fit, loaders, make_callback, save_all, trainer, val_loss
 
 every = pytest.mark.parametrize("name", CALLBACKS)
 OBSERVERS = ("ExactResume", "OverfitMonitor")
@@ -74,9 +63,7 @@ def test_resumes_bit_for_bit_from_every_epoch(name, accumulate):
     steps = 4 if accumulate == 1 else 2
     for epoch in (1, 3, 4):
         path = f"checkpoints/step={steps * epoch}.ckpt"
-        assert_same(
-            fit(with_resume(name), seed=7, ckpt_path=path, accumulate_grad_batches=accumulate)[0], unbroken
-        )
+        assert_same(fit(with_resume(name), seed=7, ckpt_path=path, accumulate_grad_batches=accumulate)[0], unbroken)
 
 
 @every
@@ -117,15 +104,11 @@ def test_logs_its_strength(name):
 
 @settings(max_examples=25)
 @given(st.data(), st.sets(st.sampled_from(CALLBACKS)), st.booleans(), st.sampled_from([1.0, 0.5]))
-def test_order_never_matters_and_what_was_scored_is_delivered(
-    tmp_path_factory, data, names, weights_only, interval
-):
+def test_order_never_matters_and_what_was_scored_is_delivered(tmp_path_factory, data, names, weights_only, interval):
     names = sorted(names | {"EarlyStopping"})
     results = []
     for order in (names, data.draw(st.permutations(names))):
-        saver = ModelCheckpoint(
-            tmp_path_factory.mktemp("best"), monitor="val_loss", save_weights_only=weights_only
-        )
+        saver = ModelCheckpoint(tmp_path_factory.mktemp("best"), monitor="val_loss", save_weights_only=weights_only)
         module, _ = fit([saver, *map(make_callback, order)], val_check_interval=interval)
         assert val_loss(module) == pytest.approx(min(module.val_losses), abs=1e-6)
         assert_same(Toy.load_from_checkpoint(saver.best_model_path, weights_only=True), module)
@@ -137,9 +120,7 @@ def test_all_together_resume_bit_for_bit():
     everything = partial(map, make_callback, CALLBACKS)
     unbroken, _ = fit([*everything(), save_all()], max_epochs=6)
     for step in (4, 16, 20):
-        assert_same(
-            fit(everything(), seed=3, ckpt_path=f"checkpoints/step={step}.ckpt", max_epochs=6)[0], unbroken
-        )
+        assert_same(fit(everything(), seed=3, ckpt_path=f"checkpoints/step={step}.ckpt", max_epochs=6)[0], unbroken)
 
 
 @every

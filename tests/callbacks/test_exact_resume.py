@@ -2,7 +2,6 @@ import random
 from functools import partial
 from pathlib import Path
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -20,9 +19,7 @@ class Noisy(Toy):
 
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
-        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
-            optimizer, factor=0.7, patience=0, threshold=0.5
-        )
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.7, patience=0, threshold=0.5)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss", "strict": False},
@@ -68,9 +65,7 @@ def test_any_loader_resumes_at_an_epoch_boundary(data, length):
 def test_a_checkpoint_on_an_epochs_last_batch_finishes_that_epoch(saving, options):
     unbroken, _ = fit([*stack(), save_all(**saving)], make=Noisy, **options)
     for step in (4, 8, 16):
-        resumed, fitted = fit(
-            stack(), make=Noisy, seed=1, ckpt_path=f"checkpoints/step={step}.ckpt", **options
-        )
+        resumed, fitted = fit(stack(), make=Noisy, seed=1, ckpt_path=f"checkpoints/step={step}.ckpt", **options)
         assert fitted.global_step == 16
         assert resumed.val_losses == unbroken.val_losses[len(unbroken.val_losses) - len(resumed.val_losses) :]
         assert_same(resumed, unbroken)
@@ -86,9 +81,7 @@ def images(workers=0):
 
 
 def classifier(**options):
-    return reg.LitClassifier(
-        "small_net", 3, model_args={"widths": [8], "dropout": 0.2}, weight_decay=0, **options
-    )
+    return reg.LitClassifier("small_net", 3, model_args={"widths": [8], "dropout": 0.2}, weight_decay=0, **options)
 
 
 def full_stack():
@@ -105,14 +98,7 @@ def full_stack():
         ({}, {"val_check_interval": 3, "accumulate_grad_batches": 2}, 0),
         ({}, {"val_check_interval": 4, "check_val_every_n_epoch": None}, 0),
     ],
-    ids=[
-        "each step",
-        "workers",
-        "validation due",
-        "validation done",
-        "gradients pending",
-        "validation across epochs",
-    ],
+    ids=["each step", "workers", "validation due", "validation done", "gradients pending", "validation across epochs"],
 )
 def test_our_data_resumes_in_the_middle_of_an_epoch(saving, options, workers):
     run = partial(fit, make=classifier, max_epochs=3, **options)

@@ -30,9 +30,7 @@ def test_best_score_module_and_checkpoint_agree(order, weights_only, interval):
     assert val_loss(module) == pytest.approx(best, abs=1e-6)
     assert_same(Toy.load_from_checkpoint(saver.best_model_path, weights_only=True), module)
     for call, path in itertools.product((fitted.validate, fitted.test), (None, "best")):
-        assert call(module, loaders()[1], ckpt_path=path, verbose=False)[0]["val_loss"] == pytest.approx(
-            best, abs=1e-6
-        )
+        assert call(module, loaders()[1], ckpt_path=path, verbose=False)[0]["val_loss"] == pytest.approx(best, abs=1e-6)
 
 
 def test_all_of_validation_sees_one_set_of_weights_and_training_the_live_ones():
@@ -55,10 +53,7 @@ def test_all_of_validation_sees_one_set_of_weights_and_training_the_live_ones():
 
 @pytest.mark.parametrize(
     "make_saver",
-    [
-        lambda: OnExceptionCheckpoint(".", "failed"),
-        lambda: ModelCheckpoint(".", "failed", save_on_exception=True),
-    ],
+    [lambda: OnExceptionCheckpoint(".", "failed"), lambda: ModelCheckpoint(".", "failed", save_on_exception=True)],
 )
 def test_an_exception_in_validation_does_not_exchange_the_weights(make_saver):
     class Failing(Toy):

@@ -55,9 +55,7 @@ def solve(callbacks, optimizer, steps, start=None, anneal=False, **options):
 
 
 def test_l2_shrinks_by_one_minus_rate_times_strength_and_spares_the_bias():
-    layer = solve(
-        [reg.WeightPenalty(l2=0.001)], partial(SGD, lr=0.01), 10_000, start=1.0, barebones=True, logger=None
-    )
+    layer = solve([reg.WeightPenalty(l2=0.001)], partial(SGD, lr=0.01), 10_000, start=1.0, barebones=True, logger=None)
     assert layer.weight.detach() == pytest.approx(0.905, abs=5e-4)
     assert layer.bias == 1
 
@@ -65,10 +63,7 @@ def test_l2_shrinks_by_one_minus_rate_times_strength_and_spares_the_bias():
 def test_l2_is_decoupled_decay_under_sgd_and_not_under_adam():
     penalised = partial(solve, [reg.WeightPenalty(l2=0.1, include=["layer.weight", "layer.bias"])], steps=20)
     assert_same(
-        penalised(partial(SGD, lr=0.1)),
-        solve([], partial(SGD, lr=0.1, weight_decay=0.1), 20),
-        rtol=0,
-        atol=1e-6,
+        penalised(partial(SGD, lr=0.1)), solve([], partial(SGD, lr=0.1, weight_decay=0.1), 20), rtol=0, atol=1e-6
     )
     adam = penalised(partial(Adam, lr=0.1))
     assert_same(adam, solve([], partial(Adam, lr=0.1, weight_decay=0.1), 20), rtol=0, atol=1e-4)
@@ -189,11 +184,7 @@ def test_sam_steps_along_the_gradient_from_uphill(accumulate):
 
     data = partial(loaders, shuffle=False)
     module, _ = fit(
-        [reg.SAM(0.5)],
-        make=partial(Descending, dropout=0),
-        data=data,
-        max_steps=1,
-        accumulate_grad_batches=accumulate,
+        [reg.SAM(0.5)], make=partial(Descending, dropout=0), data=data, max_steps=1, accumulate_grad_batches=accumulate
     )
     torch.manual_seed(0)
     net = Descending(dropout=0).net

@@ -31,9 +31,7 @@ def batches_seen(callbacks, batches):
     ("classes", "epsilon", "expected"), [(3, 0.1, [0.9333, 0.0333, 0.0333]), (5, 0.125, [0.9] + [0.025] * 4)]
 )
 def test_smoothing_gives_the_known_values(classes, epsilon, expected):
-    ((_, y),) = batches_seen(
-        [reg.LabelSmoothing(classes, epsilon)], [[torch.zeros(2, 6), torch.tensor([0, -100])]]
-    )
+    ((_, y),) = batches_seen([reg.LabelSmoothing(classes, epsilon)], [[torch.zeros(2, 6), torch.tensor([0, -100])]])
     assert y[0].tolist() == pytest.approx(expected, abs=1e-4)
     assert not y[1].any()
     assert reg.hard_labels(y).tolist() == [0, -100]

@@ -19,13 +19,7 @@ class Primitives(Protocol):
         """Cut out the windows, and mirror."""
 
     def resized_crop(
-        self,
-        images: Tensor,
-        boxes: Array,
-        flips: Array,
-        size: tuple[int, int],
-        interpolation: str,
-        antialias: bool,
+        self, images: Tensor, boxes: Array, flips: Array, size: tuple[int, int], interpolation: str, antialias: bool
     ) -> Tensor:
         """Cut out the boxes, resize them, and mirror."""
 

@@ -50,9 +50,7 @@ def as_pixels(image: Any, channels: int | None = None) -> np.ndarray:
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     elif (
-        pixels.ndim == 3
-        and pixels.shape[0] in (1, 3)
-        and (isinstance(image, Tensor) or pixels.shape[2] not in (1, 3))
+        pixels.ndim == 3 and pixels.shape[0] in (1, 3) and (isinstance(image, Tensor) or pixels.shape[2] not in (1, 3))
     ):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3):

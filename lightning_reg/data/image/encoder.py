@@ -43,16 +43,11 @@ class ImageEncoder(Encoder):
         def read(item: Any) -> np.ndarray:
             is_file = isinstance(item, str | Path)
             return crop(
-                read_image(str(item), self.channels, crop.reduction)
-                if is_file
-                else as_pixels(item, self.channels)
+                read_image(str(item), self.channels, crop.reduction) if is_file else as_pixels(item, self.channels)
             )
 
         for names, items in input_batches(source, SUFFIXES, batch_size):
-            yield (
-                names,
-                normalize(as_batch(np.stack(list(in_threads(read, items, self.size[0] * self.size[1]))))),
-            )
+            yield (names, normalize(as_batch(np.stack(list(in_threads(read, items, self.size[0] * self.size[1]))))))
 
     def example(self) -> Tensor:
         return torch.randn(2, self.channels, *self.size, generator=torch.Generator().manual_seed(0))

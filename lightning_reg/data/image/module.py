@@ -1,6 +1,6 @@
 """The DataModule for images."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_reg.arguments import ArgumentError, NonNegative, PositiveCount, checked
+from lightning_reg.arguments import NonNegative, PositiveCount, checked
 from lightning_reg.augment import Compose, Normalize, RandomResizedCrop
 from lightning_reg.augment.base import as_size
 from lightning_reg.augment.normalize import Deviation, Mean
-from lightning_reg.data.base import DataModule, given_splits
+from lightning_reg.data.base import DataModule, Source, flattened, given_splits
 from lightning_reg.data.folders import groups_from_names, scan_class_folders
 from lightning_reg.data.image import sources
 from lightning_reg.data.image.decode import SUFFIXES
 from lightning_reg.data.image.encoder import ImageEncoder
 from lightning_reg.data.image.per_image import PerImage, library_of, stacked
-from lightning_reg.data.image.reading import CentreCrop, ImageStore, Size, WholeImage, spread
+from lightning_reg.data.image.reading import CentreCrop, ImageStore, Size, WholeImage
 from lightning_reg.data.loader import Stages
 from lightning_reg.data.memo import remembered
-from lightning_reg.data.splits import Index, Rows
+from lightning_reg.data.splits import Index, Rows, spread
+from lightning_reg.errors import ArgumentError
 
-Source = str | Path | Dataset
 _STATISTICS_SAMPLE = 256  # images, when the training split is not in memory
 
 
@@ -72,26 +72,13 @@ class ImageDataModule(DataModule[ImageEncoder]):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        if (
-            name is None
-            and isinstance(path, str)
-            and path in get_args(sources.Name)
-            and not Path(path).exists()
-        ):
+        if name is None and isinstance(path, str) and path in get_args(sources.Name) and not Path(path).exists():
             name, path = path, None  # type: ignore[assignment]
         if path is None and name is None:
             raise ArgumentError("path", "is needed: a folder that holds a folder of images for each class.")
         if (mean is None) != (std is None):
-            raise ArgumentError(
-                "mean" if mean is None else "std", "is needed too: give both mean and std, or neither."
-            )
-        self.path, self.val_path, self.test_path, self.name, self.download = (
-            path,
-            val_path,
-            test_path,
-            name,
-            download,
-        )
+            raise ArgumentError("mean" if mean is None else "std", "is needed too: give both mean and std, or neither.")
+        self.path, self.val_path, self.test_path, self.name, self.download = (path, val_path, test_path, name, download)
         self.image_size, self.transform, self.group, self.channels = image_size, transform, group, channels
         self.statistics: tuple[Any, Any] | None = None if mean is None else (mean, std)
         self.cache_gb = cache_gb
@@ -100,16 +87,14 @@ class ImageDataModule(DataModule[ImageEncoder]):
 
     @cached_property
     def _source(self) -> tuple[sources.Images, Index]:
-        return remembered(
-            _open, self.path, self.val_path, self.test_path, self.name, self.download, self.group
-        )
+        return remembered(_open, self.path, self.val_path, self.test_path, self.name, self.download, self.group)
 
     def _read_index(self) -> Index:
         return self._source[1]
 
     @cached_property
     def _steps(self) -> list[Any]:
-        return [PerImage(step) if library_of(step) else step for step in _flattened(self.transform)]
+        return [PerImage(step) if library_of(step) else step for step in flattened(self.transform)]
 
     @cached_property
     def _own_crop_size(self) -> Size | None:
@@ -147,6 +132,10 @@ class ImageDataModule(DataModule[ImageEncoder]):
             vars(self).pop("encoder", None)
         self._stages.clear()
 
+    def _forget_splits(self) -> None:
+        super()._forget_splits()
+        self._stores = {}
+
     def _fit_encoder(self) -> ImageEncoder:
         size = self._own_crop_size if self.image_size is None and self._own_crop_size else self.default_size()
         channels = self.channels or self._source[0].channels
@@ -156,16 +145,12 @@ class ImageDataModule(DataModule[ImageEncoder]):
         given = [(step.mean, step.std) for step in self._steps if isinstance(step, Normalize)]
         given += [step.statistics for step in self._steps if isinstance(step, PerImage) and step.statistics]
         mean, std = next(iter(given), self.statistics) or self._measure(self._training_store(crop, channels))
-        return ImageEncoder(
-            list(size), crop.fraction, _for_channels(mean, channels), _for_channels(std, channels)
-        )
+        return ImageEncoder(list(size), crop.fraction, _for_channels(mean, channels), _for_channels(std, channels))
 
     def _measure(self, store: ImageStore) -> tuple[np.ndarray, np.ndarray]:
         rows = self.splits["train"]
         chosen = spread(rows, _STATISTICS_SAMPLE) if store.streams else rows.tolist()
-        moments = (
-            np.array([cv2.meanStdDev(np.ascontiguousarray(store.image(row))) for row in chosen])[..., 0] / 255
-        )
+        moments = np.array([cv2.meanStdDev(np.ascontiguousarray(store.image(row))) for row in chosen])[..., 0] / 255
         means, deviations = moments[:, 0], moments[:, 1]
         return means.mean(axis=0), np.sqrt((deviations**2).mean(axis=0) + means.var(axis=0)).clip(1 / 255)
 
@@ -206,12 +191,8 @@ class ImageDataModule(DataModule[ImageEncoder]):
         )
         on_host = max((i + 1 for i, step in enumerate(steps) if isinstance(step, PerImage)), default=0)
         if on_host > in_floats:
-            raise ArgumentError(
-                "transform", "albumentations and torchvision steps go before Normalize and mixing."
-            )
-        finish = Compose(
-            [encoder.normalize, *(step for step in steps[in_floats:] if not isinstance(step, Normalize))]
-        )
+            raise ArgumentError("transform", "albumentations and torchvision steps go before Normalize and mixing.")
+        finish = Compose([encoder.normalize, *(step for step in steps[in_floats:] if not isinstance(step, Normalize))])
         load = partial(_then, load, Compose(steps[:on_host]))
         return Stages(load, Compose(steps[on_host:in_floats]), _Finish(finish, self._channels_last))
 
@@ -227,18 +208,14 @@ def _open(
 ) -> tuple[sources.Images, Index]:
     given = given_splits(path, val_path, test_path)
     if name is not None and not isinstance(path, Dataset):
-        given = (sources.named_set(name, path, download) or {"train": path}) | given_splits(
-            None, val_path, test_path
-        )
+        given = (sources.named_set(name, path, download) or {"train": path}) | given_splits(None, val_path, test_path)
     are_folders = [isinstance(source, str | Path) for source in given.values()]
     if all(are_folders):
         files, index = scan_class_folders(given, SUFFIXES)
         index.groups = groups_from_names(files, group) if group else None
         return sources.FileImages(files, 1 if name == "fashion-mnist" else 3), index
     if any(are_folders) or group:
-        raise ArgumentError(
-            "group" if group else "path", "needs every split to be a folder of class folders."
-        )
+        raise ArgumentError("group" if group else "path", "needs every split to be a folder of class folders.")
     return sources.from_datasets(given)
 
 
@@ -250,16 +227,6 @@ class _Finish:
         x, y = self._steps(x, y)
         # The layout passes through convolutions, and would break a `view` in a module that does not expect it.
         return x if self._channels_last else x.clone(memory_format=torch.contiguous_format), y
-
-
-def _flattened(transform: Any) -> Iterable[Any]:
-    if isinstance(transform, list | tuple | Compose):
-        for step in transform.transforms if isinstance(transform, Compose) else transform:
-            yield from _flattened(step)
-    elif callable(transform):
-        yield transform
-    elif transform is not None:
-        raise ArgumentError("transform", f"should be a transform or a list of them, got {transform!r}.")
 
 
 def _then(load: Callable[[Rows], Tensor], steps: Compose, rows: Rows) -> Tensor:

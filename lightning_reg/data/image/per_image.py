@@ -36,14 +36,9 @@ class PerImage:
         steps = getattr(transform, "transforms", [transform])
         for step in [step for step in steps if type(step).__name__ == "Normalize"]:
             if getattr(step, "normalization", "standard") != "standard":
-                raise InputError(
-                    "Only a Normalize with a fixed mean and std can also be applied in evaluation."
-                )
+                raise InputError("Only a Normalize with a fixed mean and std can also be applied in evaluation.")
             scale = getattr(step, "max_pixel_value", 255) / 255
-            self.statistics = (
-                (np.asarray(step.mean) * scale).tolist(),
-                (np.asarray(step.std) * scale).tolist(),
-            )
+            self.statistics = ((np.asarray(step.mean) * scale).tolist(), (np.asarray(step.std) * scale).tolist())
             steps.remove(step)
         self._transform = transform if steps else None
         self._takes_pillow = any(type(step).__name__.endswith("ToTensor") for step in steps)
@@ -73,11 +68,7 @@ class PerImage:
         else:
             result = self._transform(torch.from_numpy(image).permute(2, 0, 1))
         # Steps that were written to follow the Normalize, such as erasing with noise, overshoot.
-        return (
-            result.clamp(0, 1)
-            if self.statistics and getattr(result, "dtype", None) == torch.float32
-            else result
-        )
+        return result.clamp(0, 1) if self.statistics and getattr(result, "dtype", None) == torch.float32 else result
 
     @contextmanager
     def _own_draws(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from lightning_reg.augment import RandomResizedCrop
 from lightning_reg.augment.primitives.cpu import resize_into
 from lightning_reg.data.image.decode import Reduction
 from lightning_reg.data.image.sources import FileImages, Images
-from lightning_reg.data.splits import Rows
+from lightning_reg.data.splits import Rows, spread
 
 Size = tuple[int, int]
 
@@ -50,9 +50,7 @@ class WholeImage:
     def __call__(self, image: np.ndarray) -> np.ndarray:
         factor = self.reduction(*image.shape[:2])
         return (
-            image
-            if factor <= 1
-            else _resized(image, (round(image.shape[0] / factor), round(image.shape[1] / factor)))
+            image if factor <= 1 else _resized(image, (round(image.shape[0] / factor), round(image.shape[1] / factor)))
         )
 
 
@@ -77,9 +75,7 @@ def in_threads(function: Callable[[Any], Any], items: Iterable[Any], pixels: int
 class ImageStore:
     """The images of one split, each brought into `form`."""
 
-    def __init__(
-        self, source: Images, rows: Rows, channels: int, form: CentreCrop | WholeImage, budget: float
-    ) -> None:
+    def __init__(self, source: Images, rows: Rows, channels: int, form: CentreCrop | WholeImage, budget: float) -> None:
         self._source, self._channels, self._form = source, channels, form
         self._rows = np.unique(rows)
         self._held: np.ndarray | list[np.ndarray] | None = None
@@ -128,9 +124,7 @@ class ImageStore:
         else:
             images = [self.image(row) for row in rows.tolist()]
             boxes = crop.boxes(*np.array([image.shape[:2] for image in images]).T).tolist()
-            pieces = (
-                i[top : top + h, left : left + w] for i, (top, left, h, w) in zip(images, boxes, strict=True)
-            )
+            pieces = (i[top : top + h, left : left + w] for i, (top, left, h, w) in zip(images, boxes, strict=True))
         for piece, target in zip(pieces, out, strict=True):
             resize_into(piece, target, crop.interpolation, crop.antialias)
         return as_batch(out)
@@ -148,8 +142,3 @@ class ImageStore:
             round(share * side) for share, side in zip(shares, image.shape[:2] * 2, strict=True)
         )
         return image[top : top + height, left : left + width]
-
-
-def spread(rows: Rows, count: int) -> list[int]:
-    """Return up to `count` rows, evenly spaced."""
-    return rows[np.unique(np.linspace(0, len(rows) - 1, count).astype(int))].tolist() if len(rows) else []

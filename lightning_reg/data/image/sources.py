@@ -9,11 +9,11 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import torch
 
-from lightning_reg.arguments import ArgumentError
 from lightning_reg.data.folders import Files, existing
 from lightning_reg.data.image.decode import Reduction, as_pixels, read_image
 from lightning_reg.data.labels import length_of, number_labels, read_pair
 from lightning_reg.data.splits import Index, consecutive_rows
+from lightning_reg.errors import ArgumentError
 
 Name = Literal["digits", "cifar10", "cifar100", "fashion-mnist"]
 
@@ -100,34 +100,22 @@ def named_set(name: Name, root: str | Path | None, download: bool) -> dict[str, 
 
     from torchvision import datasets
 
-    kind = {
-        "cifar10": datasets.CIFAR10,
-        "cifar100": datasets.CIFAR100,
-        "fashion-mnist": datasets.FashionMNIST,
-    }[name]
+    kind = {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100, "fashion-mnist": datasets.FashionMNIST}[name]
     folder = Path(torch.hub.get_dir()).parent / "datasets" if root is None else existing(root)
     if name == "fashion-mnist" and (folder / "train-images-idx3-ubyte.gz").exists():
-        return {
-            split: _read_idx(folder, stem, kind.classes)
-            for split, stem in (("train", "train"), ("test", "t10k"))
-        }
+        return {split: _read_idx(folder, stem, kind.classes) for split, stem in (("train", "train"), ("test", "t10k"))}
     if folder.name == getattr(kind, "base_folder", kind.__name__):
         folder = folder.parent
     try:
         parts = {
-            split: kind(folder, split == "train", download=download and root is None)
-            for split in ("train", "test")
+            split: kind(folder, split == "train", download=download and root is None) for split in ("train", "test")
         }
     except (RuntimeError, OSError) as error:
         if root is not None:
             return None
-        problem = (
-            f"could not be downloaded ({error})" if download else "is not on disk, and `download` is off"
-        )
+        problem = f"could not be downloaded ({error})" if download else "is not on disk, and `download` is off"
         raise ArgumentError("path", f"{name} {problem}. Give a folder that holds it.") from None
-    return {
-        split: _Arrays(np.asarray(part.data), part.targets, part.classes) for split, part in parts.items()
-    }
+    return {split: _Arrays(np.asarray(part.data), part.targets, part.classes) for split, part in parts.items()}
 
 
 def _read_idx(folder: Path, stem: str, classes: Sequence[str]) -> _Arrays:

@@ -5,14 +5,4 @@ from lightning_reg.augment.primitives.cpu.edits import edit
 from lightning_reg.augment.primitives.cpu.mixing import mix, normalize, weighted_sum
 from lightning_reg.augment.primitives.cpu.noise import add_noise, erase
 
-__all__ = [
-    "add_noise",
-    "crop",
-    "edit",
-    "erase",
-    "mix",
-    "normalize",
-    "resize_into",
-    "resized_crop",
-    "weighted_sum",
-]
+__all__ = ["add_noise", "crop", "edit", "erase", "mix", "normalize", "resize_into", "resized_crop", "weighted_sum"]

@@ -47,11 +47,7 @@ def saturation(images: Array, rows: Array, factors: Array, channels: Channels) -
     for i in range(len(rows)):
         levels, factor = images[rows[i]].ravel(), float32(factors[i])
         for at in range(len(levels) // 3):
-            red, green, blue = (
-                float32(levels[3 * at]),
-                float32(levels[3 * at + 1]),
-                float32(levels[3 * at + 2]),
-            )
+            red, green, blue = (float32(levels[3 * at]), float32(levels[3 * at + 1]), float32(levels[3 * at + 2]))
             grey = red * float32(LUMA[0]) + green * float32(LUMA[1]) + blue * float32(LUMA[2])
             offset = grey * (float32(1) - factor)
             levels[3 * at] = _level(red * factor + offset)

@@ -5,14 +5,7 @@ import torch
 from torch import Tensor
 
 from lightning_reg.augment.primitives.bits import random_words
-from lightning_reg.augment.primitives.cpu.memory import (
-    as_batch,
-    copy_of_pixels,
-    empty,
-    empty_like,
-    pixels,
-    raw,
-)
+from lightning_reg.augment.primitives.cpu.memory import as_batch, copy_of_pixels, empty, empty_like, pixels, raw
 from lightning_reg.augment.primitives.plans import Array, Noise
 
 _CHUNK = 2**17  # values whose intermediate results stay in the cache
@@ -42,10 +35,7 @@ def erase(images: Tensor, boxes: Array, value: tuple[float, ...] | Noise) -> Ten
     rows = boxes[:, 2].nonzero()[0]
     for row, (top, left, height, width) in zip(rows.tolist(), boxes[rows].tolist(), strict=True):
         if isinstance(value, Noise):
-            patch, stream = (
-                stream[: height * width].reshape(height, width, channels),
-                stream[height * width :],
-            )
+            patch, stream = (stream[: height * width].reshape(height, width, channels), stream[height * width :])
         else:
             patch = stream[:width]
         targets[row, top : top + height, left : left + width] = patch

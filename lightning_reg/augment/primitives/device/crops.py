@@ -29,8 +29,7 @@ def resized_crop(
         return _gather(images, rows, columns, flips, (0,))
     starts, lengths = upload(boxes, images.device).float().split(2, dim=1)
     down, across = (
-        _filter(starts[:, axis], lengths[:, axis], images.shape[2 + axis], size[axis], antialias)
-        for axis in (0, 1)
+        _filter(starts[:, axis], lengths[:, axis], images.shape[2 + axis], size[axis], antialias) for axis in (0, 1)
     )
     across = torch.where(per_sample(flips, across), across.flip(1), across)
     kind = images.device.type

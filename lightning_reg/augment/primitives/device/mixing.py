@@ -5,13 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_reg.augment.primitives.device.tensors import (
-    as_levels,
-    channels_last,
-    inside,
-    per_sample,
-    upload,
-)
+from lightning_reg.augment.primitives.device.tensors import as_levels, channels_last, inside, per_sample, upload
 from lightning_reg.augment.primitives.plans import Array, Mixing, Scaling
 
 

@@ -31,6 +31,4 @@ def erase(images: Tensor, boxes: Array, value: tuple[float, ...] | Noise) -> Ten
 
 
 def _values(noise: Noise, count: int, device: torch.device) -> Tensor:
-    return upload(noise.table, device).index_select(
-        0, random_words(noise.seed, 0, count, device).int() & 0xFFFF
-    )
+    return upload(noise.table, device).index_select(0, random_words(noise.seed, 0, count, device).int() & 0xFFFF)

@@ -11,9 +11,7 @@ from lightning_reg.augment.primitives.plans import Array
 def upload(values: ArrayLike, device: torch.device) -> Tensor:
     """Copy host parameters to the device without waiting for it."""
     array = np.asarray(values)
-    tensor = torch.from_numpy(
-        array.astype(np.float32 if array.dtype == np.float64 else array.dtype, order="C")
-    )
+    tensor = torch.from_numpy(array.astype(np.float32 if array.dtype == np.float64 else array.dtype, order="C"))
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

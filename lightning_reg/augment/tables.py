@@ -1,0 +1,31 @@
+"""Transforms of N×F rows."""
+
+from torch import Tensor
+
+from lightning_reg.arguments import Positive, checked
+from lightning_reg.augment import draws
+from lightning_reg.augment.base import Transform
+
+
+class FeatureNoise(Transform):
+    """Add Gaussian noise to the continuous `columns`; by default to all.
+
+    `TabularDataModule` hands its transforms the standardised continuous columns alone.
+    """
+
+    stage = "rows"
+
+    @checked
+    def __init__(self, std: Positive = 0.1, columns: list[int] | None = None) -> None:
+        self.std, self.columns = std, columns
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim != 2 or not x.is_floating_point():
+            raise ValueError(
+                f"FeatureNoise takes a batch of floats of shape N×F, got {x.dtype} of shape {tuple(x.shape)}."
+            )
+        if self.columns is None:
+            return x.add(draws.normal(x.shape, x), alpha=self.std)
+        out = x.clone()
+        out[:, self.columns] += self.std * draws.normal((len(x), len(self.columns)), x)
+        return out

@@ -1,0 +1,1 @@
+"""Tables: reading cells as numbers, dates and categories, and the DataModule."""

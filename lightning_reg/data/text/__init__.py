@@ -1,0 +1,1 @@
+"""Text: tokenizers, labelled text, and running text."""

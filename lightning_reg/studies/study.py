@@ -1,0 +1,141 @@
+"""The folder of a study, and running its trials side by side without repeating finished ones."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import joblib
+import torch
+
+from lightning_reg.data.memo import remember_for
+from lightning_reg.errors import InputError, RunError
+from lightning_reg.files import write_text
+from lightning_reg.runs.folder import claim_folder, read_json, write_json, write_rows
+from lightning_reg.runs.progress import progress_bar
+from lightning_reg.runs.recipe import Recipe, load_recipe
+from lightning_reg.runs.request import anchored
+from lightning_reg.runs.tracking import Tracker
+from lightning_reg.studies.experiment import Experiment, OwnExperiment, RecipeExperiment
+from lightning_reg.studies.trial import Scores, Trial, quiet, run_trial
+
+RecipeLike = str | Path | Mapping[str, Any] | Recipe
+
+
+@dataclass
+class StudyResult:
+    """A study's findings: `rows` is its table, and `best` the settings that `tune` chose."""
+
+    folder: Path
+    rows: list[dict[str, Any]]
+    notes: list[str]
+    best: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        columns = list(dict.fromkeys(name for row in self.rows for name in row))
+        table = [columns, *([_shown(row.get(name)) for name in columns] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = (
+            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in table
+        )
+        return "\n".join([*lines, *self.notes, f"Files are in {self.folder}."])
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+class Study:
+    """Use it in a `with` block. Given the folder of an earlier study of its kind, it continues that one."""
+
+    def __init__(
+        self, kind: str, recipe: RecipeLike, out: str | Path | None, jobs: int | None, module: Any, data: Any
+    ) -> None:
+        if (module is None) != (data is None):
+            raise InputError("Give both `module` and `data` to study your own module.")
+        if jobs is not None and jobs < 1:
+            raise InputError(f"jobs: should be at least 1, got {jobs}.")
+        if isinstance(recipe, Mapping):
+            base = load_recipe(recipe["extends"]) if "extends" in recipe else Recipe("study")
+            recipe = base.merged({key: value for key, value in recipe.items() if key != "extends"}, "")
+        elif not isinstance(recipe, Recipe):
+            recipe = load_recipe(recipe)
+        self.kind, self.recipe = kind, anchored(recipe)
+        self._out = out or recipe.get("out") or recipe.get("resume")
+        self.experiment: Experiment = RecipeExperiment() if module is None else OwnExperiment(module, data)
+        self._gpus = torch.cuda.device_count() if recipe.get("trainer.accelerator") != "cpu" else 0
+        self.jobs = jobs or self._gpus or joblib.cpu_count()
+        self._id = uuid.uuid4().hex
+        self.failures: list[str] = []
+
+    def __enter__(self) -> "Study":
+        remember_for(self._id)
+        return self
+
+    def open(self, examples: Iterable[Recipe]) -> None:
+        """Find the mistakes in some of the recipes to come, and only then make the folder."""
+        with quiet():
+            for recipe in examples:
+                Tracker.of(recipe)
+                self.experiment.check(recipe)
+        manifest = Path(self._out or "").expanduser() / "study.json"
+        if self._out and manifest.is_file() and read_json(manifest)["study"] == self.kind:
+            self.folder = manifest.parent
+        else:
+            self.folder = claim_folder(self._out, f"{self.recipe.name}-{self.kind}")
+            write_json(self.folder / "study.json", {"study": self.kind})
+        write_text(self.folder / "recipe.yaml", self.recipe.as_yaml())
+        (self.folder / "trials").mkdir(exist_ok=True)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        remember_for(None)
+        if kind is KeyboardInterrupt and hasattr(self, "folder"):
+            raise RunError(f"Stopped. Continue by running the same study with out={self.folder}", 130) from None
+
+    def file_of(self, trial: Trial) -> Path:
+        settings = {key: value for key, value in trial.recipe.settings.items() if key != "wandb"}
+        identity = json.dumps([settings, trial.test, trial.keep_outputs], sort_keys=True, default=str)
+        return self.folder / "trials" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+
+    def run_here(self, trial: Trial, slot: int = 0) -> Scores:
+        file = self.file_of(trial)
+        if file.exists():
+            return read_json(file)
+        return run_trial(self.experiment, trial, file, self._id, slot % self._gpus if self._gpus else None)
+
+    def run(self, trials: Sequence[Trial]) -> list[Scores]:
+        """Return each trial's scores, in order. Trials with the same settings run once."""
+        pending = {file: trial for trial in trials if not (file := self.file_of(trial)).exists()}
+        done = dict(zip(pending, self.side_by_side(self.run_here, list(pending.values())), strict=True))
+        results = [done.get(file) or read_json(file) for file in map(self.file_of, trials)]
+        self.failures += [f"{t.name} {s['failure']}" for t, s in zip(trials, results, strict=True) if "failure" in s]
+        return results
+
+    def side_by_side(self, function: Callable[[Any, int], Any], items: Sequence[Any]) -> list[Any]:
+        if not items:
+            return []
+        # One thread each even for a lone trial, so that a result does not depend on what ran beside it.
+        with joblib.parallel_config("loky", inner_max_num_threads=max(1, joblib.cpu_count() // self.jobs)):
+            calls = (joblib.delayed(function)(item, slot) for slot, item in enumerate(items))
+            results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)
+            return list(progress_bar(iterable=results, total=len(items), unit="trial", leave=False))
+
+    def finish(self, title: str, runs: Sequence[Mapping[str, Any]], result: StudyResult, figure: Any) -> StudyResult:
+        """Write `results.csv`, with a row for each run, and `report.html`."""
+        from lightning_reg.runs.pages import write_page
+
+        result.notes += [f"Left out: {failure}" for failure in dict.fromkeys(self.failures)]
+        write_rows(
+            self.folder / "results.csv", [{k: v for k, v in run.items() if k != "format_version"} for run in runs]
+        )
+        columns = list(dict.fromkeys(name for row in result.rows for name in row))
+        values = {"result": result, "columns": columns, "figure": figure, "recipe": self.recipe.as_yaml()}
+        write_page(self.folder / "report.html", "study.html", title=f"{self.recipe.name}: {title}", **values)
+        return result
+
+    def require_results(self, results: Iterable[Scores]) -> None:
+        if all("failure" in scores for scores in results):
+            raise RunError(f"No trial gave a result. The first: {self.failures[0]}")

@@ -1,0 +1,78 @@
+"""`nox` runs every check in the environment that it is installed in: one more would take another 5 GB."""
+
+import json
+import re
+import sys
+import sysconfig
+import tempfile
+import tomllib
+import venv
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent.resolve()
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests", "package"]
+
+
+def python(session: nox.Session, *arguments: str) -> None:
+    session.run(sys.executable, *arguments, external=True)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, mypy on the source, and the layers' contracts."""
+    python(session, "-m", "ruff", "check", ".")
+    python(session, "-m", "ruff", "format", "--check", ".")
+    python(session, "-m", "mypy")
+    session.run(str(Path(sysconfig.get_path("scripts"), "lint-imports")), external=True)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """pytest; arguments after `--` go to it."""
+    python(session, "-m", "pytest", "-q", *session.posargs or ["-n", "auto", "--maxprocesses=8", "--dist=loadfile"])
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Install a built wheel, and the committed tree through git, and run `digits` from each outside the checkout."""
+    with tempfile.TemporaryDirectory() as scratch:
+        python(session, "-m", "build", "--outdir", f"{scratch}/dist", str(ROOT))
+        for name, source in (("wheel", str(next(Path(scratch).glob("dist/*.whl")))), ("git", f"git+{ROOT.as_uri()}")):
+            home = Path(scratch, name)
+            venv.create(home)
+            paths = sysconfig.get_paths(vars={"base": home, "platbase": home})
+            python(session, "-m", "pip", "--python", str(home), "install", "-q", "--no-deps", source)
+            # The dependencies are borrowed. A path added this way does not bring the editable install along.
+            Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+            with session.chdir(home):
+                session.run(str(Path(paths["scripts"], "lightning-reg")), "run", "digits", "out=run", external=True)
+            if (accuracy := json.loads((home / "run/summary.json").read_text())["test_acc"]) < 0.98:
+                session.error(f"digits reached only {accuracy:.2%}")
+
+
+@nox.session(venv_backend="venv")
+def lowest(session: nox.Session) -> None:
+    """The tests, in an environment of their own with each dependency at its lower bound."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = project["dependencies"] + [line for lines in project["optional-dependencies"].values() for line in lines]
+    pins = [f"{bound[1]}=={bound[2]}" for line in wanted if (bound := re.match(r"([\w-]+)>=([\w.]+)", line))]
+    session.install("-e", ".[dev]", *pins)
+    session.run("pytest", "-q", *session.posargs or ["-n", "auto", "--dist=loadfile"])
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """The speed benchmarks, beside the peers. Name some after `--`, or run all."""
+    for name in session.posargs or (
+        "augment",
+        "ema",
+        "stochastic_depth",
+        "training",
+        "photos",
+        "spec_augment",
+        "commands",
+    ):
+        python(session, "-m", f"benchmarks.{name}")

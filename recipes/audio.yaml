@@ -1,0 +1,17 @@
+# Your own clips, in a folder for each class.
+#   lightning-reg run audio data.path=clips/
+seed: 0
+data: {kind: audio, batch_size: 32}
+model: {name: audio_net}
+optimizer: {lr: 4.0e-3}
+regularize:
+  weight_decay: 0.1
+  pitch_shift: {semitones: [-2, 2], p: 0.25}
+  time_stretch: {rate: [0.8, 1.25], p: 0.25}
+  noise: {snr_db: [10, 40], p: 0.5}
+  spec_augment: {freq_width: 6, time_share: 0.15, time_warp: 5}
+  mix: {mixup_alpha: 0.2, cutmix_alpha: 0}
+  label_smoothing: {epsilon: 0.1}
+  ema: {decay: 0.999}
+  early_stopping: {monitor: val_loss_calibrated, patience: 15}
+length: {epochs: 40, min_steps: 1000}

@@ -1,0 +1,16 @@
+# CIFAR-10 from 400 images a class, in 5 minutes on 2 cores. Without data.path it is downloaded.
+#   lightning-reg run cifar10-4k data.path=cifar10/
+seed: 0
+data: {name: cifar10, download: true, per_class: 400, val_fraction: 0.05, batch_size: 64}
+model: {name: small_net, widths: [32, 96, 160]}
+optimizer: {lr: 4.0e-3}
+regularize:
+  weight_decay: 0.3
+  crop: {padding: 4, padding_mode: reflect}
+  flip: {p: 0.5}
+  rand_augment: {num_ops: 2, magnitude: 9}
+  mix: {mixup_alpha: 0.2, cutmix_alpha: 1.0, p: 0.5}
+  label_smoothing: {epsilon: 0.1}
+  ema: {decay: 0.999}
+  early_stopping: {monitor: val_loss_calibrated, patience: 20}
+length: {epochs: 50, min_steps: 12000}
