@@ -1,5 +1,6 @@
 """Running the command and scripts as real processes, and in this one."""
 
+import csv
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import soundfile
 from PIL import Image
 
 from lightning_reg.cli import main
@@ -53,3 +55,47 @@ def image_folder(root, classes=("blue", "green", "red"), count=12, size=(20, 20)
 
 # A few seconds' worth of the generic image recipe.
 SMALL = ("data.image_size=16", "data.batch_size=8", "model.widths=[8]", "trainer.max_epochs=3")
+
+
+def tone(hertz, seconds=0.3, rate=8000):
+    return 0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)
+
+
+def audio_folder(root, count=12):
+    """Tones of three pitches in noise, by four speakers."""
+    rng = np.random.default_rng(0)
+    for name, hertz in (("high", 1500), ("low", 300), ("middle", 700)):
+        Path(root, name).mkdir(parents=True)
+        for place in range(count):
+            wave = tone(hertz * rng.uniform(0.7, 1.4), rng.uniform(0.2, 0.4))
+            soundfile.write(
+                Path(root, name, f"{'abcd'[place % 4]}_{place}.wav"), wave + rng.normal(0, 0.05, len(wave)), 8000
+            )
+    return Path(root)
+
+
+def text_file(path, count=120):
+    rng = np.random.default_rng(0)
+    filler = ["the", "film", "was", "rather", "very", "plot", "and", "quite", "story"]
+    rows = [
+        (" ".join([*rng.choice(filler, rng.integers(3, 14)), ["good", "bad"][n % 2]]), ["+1 star", "=poor"][n % 2])
+        for n in range(count)
+    ]
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+    return Path(path)
+
+
+def table_file(path, count=200):
+    rng = np.random.default_rng(0)
+    a, b, noise = rng.normal(0, 1, (3, count))
+    colours = rng.choice(["red", "blue"], count)
+    y = 100 + 3 * a + 2 * (colours == "red") + 0.3 * noise
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [
+                ("a", "b", "colour", "y", "kind"),
+                *zip(a, 10 * b, colours, y, np.where(y > 101, "high", "low"), strict=True),
+            ]
+        )
+    return Path(path)

@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("hub") and "LIGHTNING_REG_HUB" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="set LIGHTNING_REG_HUB to download models"))
 
 
 @pytest.fixture(autouse=True)

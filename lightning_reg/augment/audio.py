@@ -56,7 +56,7 @@ def _stretch(x: Tensor, rates: Array, length: int, window_size: int, cutoffs: Ar
     hop, window = window_size // 4, torch.hann_window(window_size, device=x.device)
     spectra = torch.stft(x.float(), window_size, hop, window=window, pad_mode="constant", return_complex=True).mT
     spectra = F.pad(spectra, (0, 0, 0, 2))
-    places = _on(np.minimum(np.arange(length // hop + 2) * rates[:, None], spectra.shape[1] - 2), x, torch.float32)
+    places = _on(np.minimum(np.arange(length // hop + 1) * rates[:, None], spectra.shape[1] - 2), x, torch.float32)
     rows, frames = torch.arange(len(x), device=x.device)[:, None], places.long()
     sizes = torch.addcmul(spectra.real.square(), spectra.imag, spectra.imag).sqrt_()
     turns = spectra * (1 / (sizes + 1e-12)) + (sizes == 0)  # unit numbers, which spare a detour through angles

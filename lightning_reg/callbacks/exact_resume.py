@@ -1,12 +1,13 @@
 """Resuming a run as if it had never stopped."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import Tensor
+from torch.utils.data import DistributedSampler
 
 from lightning_reg.callbacks.base import Regularizer, epoch_is_complete
 from lightning_reg.callbacks.loop_position import LoopPosition
@@ -71,7 +72,7 @@ class ExactResume(Regularizer):
         accumulating = not self._position.epoch_ended and trainer.fit_loop._should_accumulate()
         own = {
             "random": self._random_at_end or random_state(trainer.strategy.root_device),
-            "loaders": [generator.get_state() for generator in _loader_generators(trainer)],
+            "loaders": list(map(_order_state, _loaders_and_samplers(trainer))),
             "metrics": {name: value.cpu() for name, value in trainer.callback_metrics.items()},
             "gradients": {
                 index: sharding.local(weight.grad).cpu()
@@ -97,8 +98,8 @@ class ExactResume(Regularizer):
         own = processes[trainer.global_rank % len(processes)]
         trainer.callback_metrics.update(own["metrics"])
         self._position.reenter(trainer)
-        for generator, state in zip(_loader_generators(trainer), own["loaders"], strict=False):
-            generator.set_state(state)
+        for holder, state in zip(_loaders_and_samplers(trainer), own["loaders"], strict=False):
+            _set_order_state(holder, state)
         for index, weight in enumerate(pl_module.parameters()):
             if index in own["gradients"] and len(processes) == trainer.world_size:
                 weight.grad = torch.zeros_like(weight)
@@ -107,9 +108,23 @@ class ExactResume(Regularizer):
         self._stored = None
 
 
-def _loader_generators(trainer: Trainer) -> Iterator[torch.Generator]:
-    loaders = trainer.fit_loop._combined_loader
-    for loader in loaders.flattened if loaders is not None else ():
-        for holder in (loader, getattr(loader, "sampler", None)):
-            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
-                yield generator
+def _loaders_and_samplers(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    loaders = combined.flattened if combined is not None else []
+    return [holder for loader in loaders for holder in (loader, getattr(loader, "sampler", None))]
+
+
+def _order_state(holder: Any) -> Tensor | int | None:
+    """Return what a loader or a sampler draws its order from, where that is not the global generator."""
+    if isinstance(holder, DistributedSampler):
+        return holder.seed
+    return holder.generator.get_state() if isinstance(getattr(holder, "generator", None), torch.Generator) else None
+
+
+def _set_order_state(holder: Any, state: Tensor | int | None) -> None:
+    if type(state) is not type(_order_state(holder)):
+        return  # the loader is of another kind now
+    if isinstance(state, int):
+        holder.seed = state
+    elif state is not None:
+        holder.generator.set_state(state)

@@ -1,6 +1,7 @@
 """The loader of every DataModule: whole batches, whose draws depend only on where they are in the run."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from torch.utils.data import DataLoader
 
 from lightning_reg.data.splits import Rows
 from lightning_reg.errors import InputError
+
+_BATCHES_SORTED_TOGETHER = 4
 
 
 def unchanged(x: Any) -> Any:
@@ -32,6 +35,7 @@ class Stages:
     load: Callable[[Rows], Any]  # in a worker, if there are any
     augment: Callable[[Any], Any] = unchanged  # beside `load` when training on a CPU, else on the device
     finish: Callable[[Any, Tensor], tuple[Any, Tensor]] = unchanged_pair  # on the device; it makes the batch larger
+    lengths: np.ndarray | None = None  # of every row, where batches are padded
 
 
 class _Ticket(NamedTuple):
@@ -169,10 +173,19 @@ class BatchLoader:
         return (tensor.pin_memory() if is_cuda else tensor).to(self._device, non_blocking=is_cuda)
 
     def _plan(self, epoch: int) -> list[_Ticket]:
-        rows = np.random.default_rng([self._seed, epoch]).permutation(self.dataset) if self._shuffle else self.dataset
         seeds = np.random.default_rng([self._seed, epoch, 1 + self._rank]).integers(2**62, size=(len(self), 3))
-        batches = np.split(rows, self._ends[:-1])
+        batches = self._shuffled_batches(epoch) if self._shuffle else np.split(self.dataset, self._ends[:-1])
         return [_Ticket(b[self._rank :: self._world], s) for b, s in zip(batches, seeds.tolist(), strict=True)]
+
+    def _shuffled_batches(self, epoch: int) -> list[Rows]:
+        rng = np.random.default_rng([self._seed, epoch])
+        rows, lengths = rng.permutation(self.dataset), self._stages.lengths
+        if lengths is None:
+            return np.split(rows, self._ends[:-1])
+        # Rows of like length waste less on padding. Sorting only a few batches at a time keeps them random.
+        pool = np.arange(len(rows)) // (_BATCHES_SORTED_TOGETHER * self.batch_size * self._world)
+        batches = np.split(rows[np.lexsort((lengths[rows], pool))], self._ends[:-1])
+        return [batches[place] for place in rng.permutation(len(batches))]
 
     def _loaded(self, tickets: list[_Ticket]) -> Iterator[Any]:
         if not self.num_workers:
@@ -189,4 +202,6 @@ class BatchLoader:
                 worker_init_fn=_one_thread,
                 generator=torch.Generator(),  # or it would draw from the model's stream
             )
+            # Keeps the workers out of a garbage cycle, in which their queues would close before they are told to end.
+            weakref.finalize(self, unchanged, self._workers)
         return iter(self._workers)

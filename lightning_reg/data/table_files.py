@@ -127,7 +127,7 @@ def _delimited(path: Path, encoding: str, delimiter: str) -> Numbered:
 
 def _open_text(path: Path, encoding: str) -> Any:
     try:
-        return path.open(encoding=encoding, newline="")
+        return path.open(encoding=encoding)
     except LookupError:
         raise ArgumentError("encoding", f"{encoding!r} is not an encoding.") from None
 
@@ -189,13 +189,14 @@ def _below_header(
     readings: list[Numbered], wanted: Sequence[str], header: Sequence[str] | None, label: str
 ) -> tuple[list[str], Numbered]:
     sought = set(map(plain, header or wanted))
-    candidates = []
+    candidates, errors = [], []
     for rows in readings:
         top: list[tuple[int, list[str]]] = []
         try:
             top.extend(islice(rows, _HEADER_SEARCH_ROWS))
         except InputError as error:  # perhaps just the wrong delimiter; if not, it is raised in its turn
             rows = _raising(error)
+            errors.append(error)
         for place, (_, cells) in enumerate(top):
             matches = len(sought & set(map(plain, cells)))
             width = sum(map(bool, cells))
@@ -206,7 +207,7 @@ def _below_header(
             )
             candidates.append((fit, -place, cells, top, rows))
     if not candidates:
-        raise InputError(f"{label} is empty.")
+        raise errors[0] if errors else InputError(f"{label} is empty.")
     fit, place, cells, top, rows = max(candidates, key=lambda candidate: candidate[:2])
     if header and not fit[0]:
         raise ArgumentError("columns", f"gives {len(header)} names, but no row of {label} has as many cells.")

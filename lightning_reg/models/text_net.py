@@ -31,8 +31,6 @@ class TextNet(nn.Module):
         dropout: On the embeddings at half this rate, and ahead of the classifier.
     """
 
-    gains_from_bf16 = False
-
     @checked
     def __init__(
         self,

@@ -11,13 +11,14 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DistributedSampler
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 
 from lightning_reg.arguments import Fraction, NonNegative, Positive, checked
 from lightning_reg.errors import InputError
 from lightning_reg.formats import CHECKPOINT_KEY, FORMAT_VERSION, check_version
 from lightning_reg.functional.schedules import warmup_cosine
 from lightning_reg.models.create import create_model
+from lightning_reg.modules.metrics import Mean
 from lightning_reg.nn import sharding
 from lightning_reg.nn.dropout import find_dropout
 from lightning_reg.nn.experts import balance_loss, expert_layers
@@ -44,7 +45,7 @@ class LitModule(LightningModule):
         decay_include: Glob patterns that narrow the decayed weights.
         decay_exclude: Glob patterns of further exempt weights.
         bf16: Train in bfloat16 under a Trainer of full precision; scoring stays in full precision. By default on
-            for named convolutional and attention models, where the hardware does it natively.
+            for named models other than those for tables, where the hardware does it natively.
         channels_last: By default on for named models.
         compile: Whether to use `torch.compile`.
     """
@@ -127,7 +128,7 @@ class LitModule(LightningModule):
         raise NotImplementedError
 
     def _all_metrics(self) -> Metrics:
-        return {"loss": MeanMetric(nan_strategy="disable"), **self._metrics()}  # by default it hides NaN
+        return {"loss": Mean(), **self._metrics()}
 
     def forward(self, x: Tensor) -> Tensor:
         compiled = vars(self).get("_compiled")

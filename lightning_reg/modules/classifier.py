@@ -8,7 +8,6 @@ import torch
 from annotated_types import Ge
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCalibrationError
 
 from lightning_reg.arguments import Fraction, NonNegative, Positive, checked
@@ -16,6 +15,7 @@ from lightning_reg.errors import ArgumentError
 from lightning_reg.functional.losses import cross_entropy
 from lightning_reg.functional.targets import IGNORE_INDEX, hard_labels, unsmooth
 from lightning_reg.modules.base import LitModule, Metrics
+from lightning_reg.modules.metrics import BalancedAccuracy, CalibratedLoss
 
 
 class LitClassifier(LitModule):
@@ -97,8 +97,8 @@ class LitClassifier(LitModule):
         common: dict[str, Any] = {"num_classes": self.num_classes, "ignore_index": IGNORE_INDEX, "validate_args": False}
         return {
             "acc": MulticlassAccuracy(average="micro", **common),
-            "balanced_acc": _BalancedAccuracy(average="none", **common),
-            "loss_calibrated": _CalibratedLoss(),
+            "balanced_acc": BalancedAccuracy(average="none", **common),
+            "loss_calibrated": CalibratedLoss(),
             "ece": MulticlassCalibrationError(**common),
         }
 
@@ -111,35 +111,3 @@ class LitClassifier(LitModule):
             metrics[name].update(outputs.argmax(dim=1), labels)
         metrics["loss_calibrated"].update(outputs, labels)
         metrics["ece"].update(F.softmax(outputs, dim=1), labels)
-
-
-class _BalancedAccuracy(MulticlassAccuracy):
-    """The mean recall of the classes that occur. The macro average also counts those that are only predicted."""
-
-    def compute(self) -> Tensor:
-        hits, _, _, misses = self._final_state()
-        return (hits / (hits + misses)).nanmean()
-
-
-class _CalibratedLoss(Metric):
-    """The loss at the best of a range of temperatures.
-
-    Smoothing and mixing make a model less sure as it gets better, which the plain loss counts against it.
-    """
-
-    totals: Tensor
-    count: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("totals", torch.zeros(17), dist_reduce_fx="sum")
-        self.add_state("count", torch.zeros(()), dist_reduce_fx="sum")
-
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        factors = torch.logspace(-2, 2, len(self.totals), base=2, device=logits.device)
-        labels = labels[..., None].expand(*labels.shape, len(factors))
-        self.totals += F.cross_entropy(logits[..., None] * factors, labels, reduction="none").flatten(0, -2).sum(dim=0)
-        self.count += (labels[..., 0] != IGNORE_INDEX).sum()
-
-    def compute(self) -> Tensor:
-        return self.totals.min() / self.count

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from annotated_types import Ge
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchmetrics import MeanMetric
 
 from lightning_reg.arguments import Fraction, checked
 from lightning_reg.functional.targets import IGNORE_INDEX
 from lightning_reg.modules.base import LitModule, Metrics
+from lightning_reg.modules.metrics import Mean, Perplexity
 
 
 class LitLanguageModel(LitModule):
@@ -40,7 +40,7 @@ class LitLanguageModel(LitModule):
         return _token_loss(outputs, targets, self.hparams["label_smoothing"])
 
     def _metrics(self) -> Metrics:
-        return {"perplexity": _Exponential(nan_strategy="disable"), "token_acc": MeanMetric(nan_strategy="disable")}
+        return {"perplexity": Perplexity(), "token_acc": Mean()}
 
     def _update(self, metrics: Any, outputs: Tensor, targets: Tensor) -> None:
         tokens = (targets != IGNORE_INDEX).sum()
@@ -52,8 +52,3 @@ class LitLanguageModel(LitModule):
 
 def _token_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), label_smoothing=smoothing)
-
-
-class _Exponential(MeanMetric):
-    def compute(self) -> Tensor:
-        return super().compute().exp()

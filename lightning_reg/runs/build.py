@@ -14,6 +14,7 @@ from torch import nn
 
 from lightning_reg.arguments import PositiveCount, check_argument, check_names, checked, parameters_of
 from lightning_reg.callbacks.base import is_dev_run
+from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.exact_resume import ExactResume
 from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
 from lightning_reg.data.base import DataModule, Seed
@@ -95,6 +96,14 @@ def build(recipe: Recipe) -> Parts:
         data.adapt_to(module)
         data.setup("fit")
     _try_one_batch(recipe, module, data)
+    logged = ["train_loss", *(f"val_{name}" for name in module.val_metrics)]
+    monitor = recipe.get("regularize.early_stopping.monitor", "val_loss")
+    if monitor == "val_loss_calibrated" and not data.classes:  # a generic recipe, on a target that is a number
+        next(c for c in callbacks if isinstance(c, EarlyStopping)).monitor = "val_loss"
+    elif monitor not in logged:
+        raise recipe.error(
+            "regularize.early_stopping.monitor", f"{monitor!r} is not logged. {suggest(monitor, logged)}"
+        )
     callbacks.append(ExactResume())
     if recipe.get("monitor", True) is not False:
         with recipe.blame("monitor"):
@@ -158,8 +167,10 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> 
     stages = data.stages("train")
     rows = data.splits["train"][:2]
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        with recipe.blame("regularize"):
+        try:
             x, _ = stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows]))
+        except InputError as error:
+            raise recipe.error("regularize", str(error)) if isinstance(error, ArgumentError) else error from None
         try:
             with evaluation_mode(module):
                 module(x)

@@ -3,20 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lightning_reg.errors import InputError
 from lightning_reg.runs.folder import RunFolder
-from lightning_reg.runs.recipe import Recipe, Tree, load_recipe, nested, parse_override
+from lightning_reg.runs.recipe import Recipe, Tree, load_recipe, nested, parse_override, without_nulls
 
 _PATH_KEYS = ("data.path", "data.val_path", "data.test_path")
+# Another model would not fit the weights, and another split would validate on what was trained on.
 _FIXED_ON_RESUME = (
-    "seed",
-    "model.name",
-    "optimizer.name",
-    "data.per_class",
-    "data.val_fraction",
-    "data.test_fraction",
-    "data.seed",
+    *("seed", "model", "optimizer.name"),
+    *(f"data.{key}" for key in ("seed", "per_class", "val_fraction", "test_fraction", "fold", "group", "target")),
 )
 
 
@@ -48,9 +45,17 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
     recipe = anchored(_merged(base, changes))
     recipe.name = manifest["name"]
     for key in _FIXED_ON_RESUME:
-        if recipe.get(key) != stored.get(key):
+        if _fixed_part(recipe.get(key)) != _fixed_part(stored.get(key)):
             raise recipe.error(key, f"was {stored.get(key)!r}, and cannot change when a run is resumed.")
     return Request(recipe, [*manifest["overrides"], *changes], None, folder)
+
+
+def _fixed_part(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        k: v for k, v in without_nulls(value).items() if k not in ("bf16", "compile", "channels_last", "class_weights")
+    }
 
 
 def _merged(recipe: Recipe, changes: Iterable[Tree]) -> Recipe:

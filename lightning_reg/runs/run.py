@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,7 +48,11 @@ def run_request(request: Request) -> Result | None:
     )
     checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
     if checkpoint:
-        read_checkpoint(checkpoint)
+        reached = read_checkpoint(checkpoint)["epoch"]
+        if 0 < (trainer.max_epochs or 0) <= reached:
+            raise recipe.error(
+                "trainer.max_epochs", f"is {trainer.max_epochs}, but the run is in epoch {reached} already."
+            )
     if not trainer.is_global_zero:
         recorder.folder = RunFolder(Path())
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
@@ -73,6 +78,8 @@ def run_request(request: Request) -> Result | None:
 
 def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | None) -> None:
     resume = f"Continue with: lightning-reg run {shlex.quote(f'resume={folder.path}')}"
+    if trainer.world_size > 1:  # when one process dies, Lightning kills the others without a word
+        print(f"Training in {trainer.world_size} processes. If one fails, all stop. {resume}", file=sys.stderr)
     try:
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
     except SystemExit as stop:  # how Lightning ends on Ctrl-C and SIGTERM

@@ -53,8 +53,10 @@ def run(transform, images, seed=0):
     return A.Compose([transform])(images, torch.arange(len(images), device=images.device) % 4)[0]
 
 
-def test_every_exported_transform_is_covered():
-    assert {type(transform).__name__ for transform in ALL} == set(A.__all__) - {"Compose", "Transform"}
+def test_every_exported_image_transform_is_covered():
+    assert {type(transform).__name__ for transform in ALL} == {
+        name for name in A.__all__ if getattr(getattr(A, name), "stage", "") in ("crop", "pixels", "normalize", "mix")
+    }
 
 
 @each(ALL)

@@ -91,8 +91,10 @@ class TextDataModule(DataModule[TextEncoder]):
         for step in steps["text"]:
             if hasattr(step, "prepare"):
                 step.prepare(texts)
+        lengths = np.zeros(len(self.index.targets), np.int32)
+        lengths[list(ids)] = list(map(len, ids.values()))
         load = _Texts(self.encoder, self._source[0], ids, Compose(steps["text"])).load
-        return Stages(load, Compose(token_steps(steps["tokens"], self.encoder)))
+        return Stages(load, Compose(token_steps(steps["tokens"], self.encoder)), lengths=lengths)
 
 
 @dataclass

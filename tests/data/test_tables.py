@@ -1,0 +1,212 @@
+import csv
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+
+import lightning_reg as reg
+from lightning_reg import augment
+from lightning_reg.data.table_files import read_table
+from tests.data.batches import everything, same
+
+HEADER = ["size", "price", "colour", "day", "kind"]
+ROWS = [
+    [
+        place,
+        "" if place % 9 == 0 else 1000 + 37.25 * place,
+        ["red", "dark blue", ""][place % 3],
+        f"2024-03-{1 + place % 28:02}",
+        "ab"[place % 2],
+    ]
+    for place in range(60)
+]
+
+
+def write(name, rows=ROWS, header=HEADER, delimiter=",", before="", encoding="utf-8"):
+    with Path(name).open("w", newline="", encoding=encoding) as file:
+        file.write(before)
+        csv.writer(file, delimiter=delimiter).writerows([header, *rows] if header else rows)
+    return name
+
+
+def changed(column, change):
+    return [
+        [change(cell) if place == column and cell != "" else cell for place, cell in enumerate(row)] for row in ROWS
+    ]
+
+
+def records():
+    return [{name: None if cell == "" else cell for name, cell in zip(HEADER, row, strict=True)} for row in ROWS]
+
+
+def json_lines():
+    Path("t.jsonl").write_text("\n".join(json.dumps({k: v for k, v in r.items() if v is not None}) for r in records()))
+    return "t.jsonl"
+
+
+def parquet():
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records()), "t.parquet")
+    return "t.parquet"
+
+
+def workbook():
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in (["Stock"], [], HEADER, *ROWS):
+        sheet.append(row)
+    book.save("t.xlsx")
+    return "t.xlsx"
+
+
+def spaced():
+    Path("t.csv").write_text("\n".join(", ".join(map(str, row)) for row in [HEADER, *ROWS]))
+    return "t.csv"
+
+
+FORMS = {
+    "tabs": lambda: write("t.tsv", delimiter="\t"),
+    "semicolons and decimal commas": lambda: write(
+        "t.csv", changed(1, lambda v: f"{v:,}".translate(str.maketrans(",.", ".,"))), delimiter=";"
+    ),
+    "currency and thousands": lambda: write("t.csv", changed(1, lambda v: f"${v:,.2f}")),
+    "byte-order mark": lambda: write("t.csv", encoding="utf-8-sig"),
+    "title": lambda: write("t.csv", before="Stock, by kind\n\n"),
+    "blank rows": lambda: write("t.csv", [[], *ROWS[:9], [""] * 5, *ROWS[9:], []]),
+    "joined files": lambda: write("t.csv", [*ROWS[:9], HEADER, *ROWS[9:]]),
+    "unnamed index": lambda: write("t.csv", [[n, *row] for n, row in enumerate(ROWS)], ["", *HEADER]),
+    "spaces": spaced,
+    "marks for missing": lambda: write(
+        "t.csv",
+        [[cell if cell != "" else "?NA"[n % 2 : 1 + 2 * (n % 2)] for cell in row] for n, row in enumerate(ROWS)],
+    ),
+    "letter case": lambda: write("t.csv", changed(2, str.upper), [name.title() for name in HEADER]),
+    "day first": lambda: write("t.csv", changed(3, lambda day: "/".join(day.split("-")[::-1]))),
+    "json lines": json_lines,
+    "parquet": parquet,
+    "xlsx": workbook,
+    "records": records,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_files_as_people_save_them_give_what_a_clean_one_gives(form):
+    clean, messy = (reg.TabularDataModule(path, "kind") for path in (write("clean.csv"), FORMS[form]()))
+    assert messy.classes == ["a", "b"]
+    same(messy.train_dataloader(), clean.train_dataloader())
+
+
+def test_columns_are_encoded_from_the_training_rows_alone():
+    data = reg.TabularDataModule(write("t.csv"), "kind")
+    x, _ = everything(data.train_dataloader())
+    names = data.encoder.feature_names
+    assert names[:3] == ["size", "price", "day: day"]
+    assert names[-4:] == ["price is missing", "colour = missing", "colour = dark blue", "colour = red"]
+    assert data.encoder.mean[0] == np.mean(data.splits["train"])
+    assert (x[:, 0].mean().item(), x[:, 0].std(correction=0).item()) == pytest.approx((0, 1), abs=1e-5)
+    assert x[:, -3:].sum(dim=1).tolist() == [1] * len(x)
+    assert not x[x[:, -4] == 1, 1].any()
+
+
+def test_noise_reaches_only_continuous_columns_and_mixing_blends_one_hot_rows():
+    plain, noisy, mixed = (
+        everything(reg.TabularDataModule(write("t.csv"), "kind", transform=transform).train_dataloader())[0]
+        for transform in (None, augment.FeatureNoise(0.5), augment.MixUp(num_classes=2))
+    )
+    assert torch.equal(noisy[:, -4:], plain[:, -4:])
+    assert (noisy - plain)[:, :-4].std() == pytest.approx(0.5, abs=0.06)
+    torch.testing.assert_close(mixed[:, -3:].sum(dim=1), torch.ones(len(mixed)))
+    assert 0 < mixed[:, -3:].frac().max() < 1
+
+
+@pytest.mark.parametrize(("target", "options", "classes"), [("size", {}, 0), ("price", {}, 0), ("colour", {}, 2)])
+@pytest.mark.filterwarnings("ignore:.*without a target")
+def test_the_task_is_inferred(target, options, classes):
+    assert reg.TabularDataModule(write("t.csv"), target, **options).num_classes == classes
+
+
+def test_few_whole_numbers_are_classes_in_their_order_unless_told_otherwise():
+    write("t.csv", changed(0, lambda size: [2, 10, "9.0"][size % 3]))
+    assert reg.TabularDataModule("t.csv", "size").classes == ["2", "9", "10"]
+    assert reg.TabularDataModule("t.csv", "size", task="regression").classes is None
+
+
+def test_identical_rows_and_named_groups_stay_on_one_side():
+    data = reg.TabularDataModule(write("t.csv", ROWS * 3), "kind")
+    assert sum(len(set(data.splits[name] % 60)) for name in ("train", "val", "test")) == 60
+    data = reg.TabularDataModule("t.csv", "kind", group="day")
+    assert sum(len(set(data.splits[name] % 60 % 28)) for name in ("train", "val", "test")) == 28
+    assert not data.encoder.dates
+
+
+@pytest.mark.parametrize(
+    ("make", "message", "fix"),
+    [
+        (lambda: write("t.csv", header=None), r"no column 'kind'.*data\.columns", {"columns": HEADER}),
+        (
+            lambda: write("t.csv", changed(1, lambda v: f"{int(v):,}")),
+            r"line 3, column 'price'.*'1,037'.*data\.decimal",
+            {"decimal": "."},
+        ),
+        (
+            lambda: write("t.csv", changed(3, lambda day: "01/02/2024")),
+            r"two ways.*data\.date_format",
+            {"date_format": "%d/%m/%Y"},
+        ),
+        (
+            lambda: write("t.csv", changed(0, lambda v: "7O" if v == 5 else v)),
+            "line 7, column 'size': '7O'",
+            {"categorical": "size"},
+        ),
+        (
+            lambda: write("t.csv", changed(2, lambda v: "rosé"), encoding="cp1252"),
+            r"not text in utf-8.*data\.encoding",
+            {"encoding": "cp1252"},
+        ),
+        (lambda: write("t.csv", [*ROWS, ["Source: our shop"]]), "line 62: 1 cells under a header of 5", None),
+        (lambda: write("t.csv", header=[*HEADER[:4], "kynd"]), "no column 'kind'. Did you mean 'kynd'", None),
+        (lambda: write("t.csv", header=["size", "Size", *HEADER[2:]]), "two columns named", None),
+        (lambda: write("t.csv", []), "no rows", None),
+    ],
+)
+def test_what_is_unclear_names_its_cause_and_the_setting_that_resolves_it(make, message, fix):
+    with pytest.raises(reg.InputError, match=message):
+        reg.TabularDataModule(make(), "kind").setup()
+    if fix:
+        assert len(reg.TabularDataModule("t.csv", "kind", **fix).index.targets) == 60
+
+
+def test_test_labels_that_training_never_saw():
+    options = {"test_path": write("test.csv", changed(4, lambda label: f"{label}."))}
+    with pytest.raises(reg.InputError, match=r"'test.csv', line 2.*no label 'a\.'. Did you mean 'a'.*data\.labels"):
+        reg.TabularDataModule(write("t.csv"), "kind", **options).setup()
+    data = reg.TabularDataModule("t.csv", "kind", labels={"a.": "a", "b.": "b"}, **options)
+    assert everything(data.test_dataloader())[1].tolist() == [0, 1] * 30
+
+
+def test_a_quote_that_is_never_closed_does_not_swallow_rows():
+    Path("t.csv").write_text('text,label\nfine,a\n"unclosed,b\nlost,a\n')
+    with pytest.raises(reg.InputError, match="line 3: a quote is out of place"):
+        read_table("t.csv", ["text"])
+
+
+def test_a_missing_extra_gives_the_command(monkeypatch):
+    path = parquet()
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(reg.InputError, match=r'pip install "\.\[tables\]"'):
+        reg.TabularDataModule(path, "kind").setup()
+
+
+def test_real_files(real_data):
+    for file in (real_data / "formats/csv/csvs").iterdir():
+        expected = json.loads((real_data / f"formats/csv/json/{file.stem}.json").read_text())
+        columns = read_table(file, list(expected[0])).columns
+        assert columns == {name: [row[name].strip().replace("\r", "") for row in expected] for name in expected[0]}
+    wine = reg.TabularDataModule(real_data / "wine-quality/winequality-red.csv", "quality")
+    assert (len(wine.encoder.numbers), len(set(wine.index.groups))) == (11, 1599 - 240)
