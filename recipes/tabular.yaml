@@ -6,7 +6,8 @@ model: {name: table_net}
 optimizer: {lr: 2.0e-3}
 regularize:
   weight_decay: 0.1
-  dropout: {rate: 0.3}
+  dropout: {rate: 0.1}
+  penalty: {l1: 2.0e-5}
   ema: {decay: 0.999}
-  early_stopping: {patience: 15}
-length: {epochs: 40, min_steps: 800}
+  early_stopping: {patience: 10}
+length: {epochs: 20, min_steps: 800}

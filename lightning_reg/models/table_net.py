@@ -36,7 +36,8 @@ class Linear(nn.Linear):
 class TableNet(nn.Module):
     """A multilayer perceptron that sees each number also as a row of ramps (Gorishniy et al., 2022).
 
-    A ramp rises from 0 to 1 across one bin, which lets the net put a step anywhere, as a tree does.
+    A ramp rises from 0 to 1 across one bin, which lets the net put a step anywhere, as a tree does. A peak
+    at each edge lets it single out one value, such as a common price.
 
     Args:
         bin_edges: For each of the first columns, its rising edges. `TabularDataModule.model_args` has them.
@@ -64,11 +65,12 @@ class TableNet(nn.Module):
         columns, starts, ends = torch.tensor(bins).view(-1, 3).T
         for name, value in (("columns", columns.long()), ("starts", starts), ("slopes", 1 / (ends - starts))):
             self.register_buffer(name, value.contiguous(), persistent=False)
-        sizes = [num_features + len(bins), *widths]
+        sizes = [num_features + 2 * len(bins), *widths]
         hidden = (layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU(), nn.Dropout(dropout)))
         self.layers = nn.Sequential(*hidden, nn.Linear(sizes[-1], num_outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         columns, starts, slopes = map(self.get_buffer, ("columns", "starts", "slopes"))
         ramps = ((x.index_select(1, columns) - starts) * slopes).clamp(0, 1)
-        return self.layers(torch.cat([x, ramps - 0.5], dim=1))
+        peaks = ramps - ramps.roll(-1, dims=1) * (columns == columns.roll(-1))
+        return self.layers(torch.cat([x, ramps - 0.5, peaks], dim=1))

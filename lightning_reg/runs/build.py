@@ -169,8 +169,10 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> 
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         try:
             x, _ = stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows]))
-        except InputError as error:
-            raise recipe.error("regularize", str(error)) if isinstance(error, ArgumentError) else error from None
+        except (ValueError, TypeError) as error:
+            if type(error) is InputError:  # about a file, not about a transform
+                raise
+            raise recipe.error("regularize", str(error)) from None
         try:
             with evaluation_mode(module):
                 module(x)

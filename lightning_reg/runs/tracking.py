@@ -92,7 +92,7 @@ class Tracker:
                     id=run_id,
                     resume="allow" if run_id and mode == "online" else None,
                     mode=mode,  # type: ignore[arg-type]
-                    dir=folder,
+                    dir=folder.absolute(),  # its service may have been started from another folder
                     reinit="create_new",
                     settings=wandb.Settings(silent=True, console="off"),
                 )

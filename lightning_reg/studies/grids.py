@@ -46,10 +46,14 @@ class Grid:
     def is_whole(self) -> bool:
         return all(isinstance(value, int) for value in self.values)
 
+    def is_edge(self, value: Any) -> bool:
+        """Whether better values may lie past this one."""
+        return self.scale != "choice" and value in (min(self.values), max(self.values)) and value > 0
+
     def beyond(self, value: Any) -> Any | None:
         """Return the next value past an end of the grid, if `value` is at one and the setting allows it."""
         values = sorted(self.values)
-        if self.scale == "choice" or len(values) < 2 or value not in (values[0], values[-1]):
+        if len(values) < 2 or not self.is_edge(value):
             return None
         further = self._value(2 * self._place(value) - self._place(values[1] if value == values[0] else values[-2]))
         highest = 1 if self.key.rpartition(".")[2] in (*_RATES, "start") else math.inf

@@ -61,7 +61,7 @@ def tune(
         chosen = ", ".join(f"{key}={value}" for key, value in best.values.items())
         notes = [f"Best: {chosen}, with {metric} {judge.score(best):.4g}. best.yaml has the recipe."]
         for grid in grids:
-            if grid.beyond(best.values[grid.key]) is not None and (len(grids) == 1 or grid.is_users):
+            if grid.is_edge(best.values[grid.key]) and (len(grids) == 1 or grid.is_users):
                 notes.append(f"The best {grid.key} is at the edge of the values tried. Try values beyond it.")
         rows = [_row(candidate, metric, candidate is best) for candidate in candidates]
         runs = [c.values | {"fold": fold} | scores for c in candidates for fold, scores in enumerate(c.folds)]

@@ -19,7 +19,7 @@ def clean_loss(module):
 
 
 @pytest.mark.parametrize(
-    "data", [loaders, lambda: ([list(batch) for batch in loaders()[0]], loaders()[1])], ids=["loader", "iterable"]
+    "data", [loaders, lambda: (DataLoader(list(loaders()[0]), None), loaders()[1])], ids=["loader", "iterable"]
 )
 def test_the_gap_is_measured_on_clean_data_with_the_delivered_weights(data):
     monitor = reg.OverfitMonitor()

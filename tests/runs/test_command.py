@@ -132,7 +132,7 @@ class Note(L.Callback):
     ]
     run(*IMAGE, "model=null", "model={name: mine_for_recipes.Net, hidden: 5}", *own)
     assert Path("noted").exists()
-    with pytest.raises(reg.InputError, match="--model IMPORT.PATH"):
+    with pytest.raises(reg.InputError, match="--model IMPORT"):
         reg.load("run")
     assert len(reg.load("run", model="mine_for_recipes.Net").predict("photos/red")) == 12
 

@@ -158,7 +158,7 @@ def test_newer_formats_are_refused(runs):
     checkpoint["lightning_reg"]["format_version"] = 2
     torch.save(checkpoint, "run/best.ckpt")
     for attempt in (lambda: reg.load("run"), lambda: reg.load("run/export"), lambda: reg.run(None, ["resume=run"])):
-        with pytest.raises(reg.InputError, match="format version 2.*Upgrade"):
+        with pytest.raises(reg.InputError, match=r"format version 2.*Upgrade"):
             attempt()
 
 

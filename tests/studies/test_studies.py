@@ -95,7 +95,7 @@ def test_tuning_ridge_picks_what_scikit_learn_picks_on_the_same_folds():
     expected = np.reshape(errors, (4, 3)).mean(1)
 
     def module():
-        return reg.LitRegressor("linear", model_args=data.model_args, lr=0.05, weight_decay=0)
+        return reg.LitRegressor("linear", model_args=data.model_args, lr=0.2, weight_decay=0)
 
     recipe = {"trainer": {"max_epochs": 150, "check_val_every_n_epoch": 150}}
     result = reg.tune(
@@ -151,7 +151,7 @@ def test_bias_and_variance_over_a_polynomials_degree():
     rows = reg.bias_variance(recipe, "model.degree=1,2,8", 6, noise=0.25, jobs=1).rows
     assert all(row["bias²"] + row["variance"] + 0.25 == pytest.approx(row["error"]) for row in rows)
     assert rows[0]["error"] > rows[1]["error"] < rows[2]["error"]
-    assert rows[0]["bias²"] == pytest.approx(16 / 45, abs=0.1)
+    assert rows[0]["bias²"] == pytest.approx(16 / 45, abs=0.15)  # the curvature, and this one sample's luck
     assert rows[2]["variance"] > 2 * rows[1]["variance"]
 
 

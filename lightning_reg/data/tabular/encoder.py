@@ -19,11 +19,21 @@ from lightning_reg.errors import InputError
 
 MOST_CATEGORIES = 256  # in a column; rarer ones, like unseen ones, give all zeros
 _DATE_PARTS = ("day", "weekday", "sine of the season", "cosine of the season", "hour")
+_ROWS_A_BIN = 100  # so that its weights can be learnt
 _FURTHEST = 1e4  # standard deviations
 
 
 def _category(cell: str) -> str:
     return "" if cell.casefold() in MISSING else plain(cell).removesuffix(".0")
+
+
+def _bin_edges(values: np.ndarray) -> list[float]:
+    """Return every value of a column that repeats a few, such as prices, and quantiles of any other."""
+    distinct = np.unique(values)
+    if len(distinct) <= min(MOST_CATEGORIES, len(values) // _ROWS_A_BIN):
+        return distinct.tolist()
+    shares = np.linspace(0, 1, 1 + int(np.clip(len(values) // _ROWS_A_BIN, 2, 16)))
+    return np.unique(np.quantile(values, shares, method="nearest")).tolist()
 
 
 @dataclass
@@ -74,16 +84,12 @@ class TabularEncoder(Encoder):
 
     def fit(self, continuous: np.ndarray, categorical: dict[str, Sequence[str]]) -> None:
         """Learn from the training rows."""
-        # Enough rows in each bin that its weight can be learnt.
-        shares = np.linspace(0, 1, 1 + int(np.clip(len(continuous) // 400, 2, 64)))
         for place, column in enumerate(continuous.T):
             values = column[~np.isnan(column)] if not np.isnan(column).all() else np.zeros(1)
             self.mean.append(float(values.mean()))
             self.std.append(float(values.std()) if np.ptp(values) else np.inf)  # a constant says nothing, ever
             values = (values - self.mean[-1]) / self.std[-1]
-            # Quantiles of the distinct values too, or a column that is mostly one value would get a single bin.
-            edges = [np.quantile(v, shares, method="nearest") for v in (values, np.unique(values))]
-            self.bin_edges.append(np.unique(np.array(edges, np.float32)).tolist())
+            self.bin_edges.append(_bin_edges(values.astype(np.float32)))
             if np.isnan(column).any():
                 self.flagged.append(place)
         self.std = [min(std, 1e300) for std in self.std]
