@@ -65,14 +65,6 @@ def lowest(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The speed benchmarks, beside the peers. Name some after `--`, or run all."""
-    for name in session.posargs or (
-        "augment",
-        "ema",
-        "stochastic_depth",
-        "training",
-        "photos",
-        "spec_augment",
-        "commands",
-    ):
+    """The benchmarks that need no data, beside the peers. docs/results.md has the commands of the others."""
+    for name in session.posargs or ("augment", "ema", "stochastic_depth", "training", "commands"):
         python(session, "-m", f"benchmarks.{name}")

@@ -11,11 +11,18 @@ from torch.nn import functional as F
 from lightning_reg.arguments import Count, Fraction, PositiveCount, checked
 
 _PIECES_A_TOKEN = 16
+_POSITIONS = 12  # the first tokens of a text often say what kind it is
 
 
 def _pieces(token: str, buckets: int) -> list[int]:
-    """Hash a token's runs of 3 and 4 characters, so that related spellings share what they learn."""
-    runs = [token[start : start + size] for start in range(len(token)) for size in (3, 4) if start + size <= len(token)]
+    """Hash a token's shape and its runs of 3 and 4 characters, so that related spellings share what they learn."""
+    shape = ["<capitals>"] * token.isupper() + ["<title>"] * token.istitle() + ["<number>"] * token[-1:].isdigit()
+    token = token.lower()
+    runs = [
+        *shape,
+        f"<{token}>",
+        *(token[at : at + n] for at in range(len(token)) for n in (3, 4) if at + n <= len(token)),
+    ]
     hashes = [1 + zlib.crc32(run.encode()) % (buckets - 1) for run in runs[:_PIECES_A_TOKEN]]
     return hashes + [0] * (_PIECES_A_TOKEN - len(hashes))
 
@@ -50,6 +57,7 @@ class TextNet(nn.Module):
         self.register_buffer("pieces", torch.cat([own, pieces], dim=1), persistent=False)
         self.embedding = nn.Embedding(buckets + len(tokens), width)
         nn.init.normal_(self.embedding.weight, std=0.05)
+        self.positions = nn.Parameter(torch.zeros(_POSITIONS, width))
         self.embedding_dropout = nn.Dropout(dropout / 2)
         self.convolutions = nn.ModuleList(nn.Linear(window * width, filters) for window in windows)
         self.dropout = nn.Dropout(dropout)
@@ -62,6 +70,7 @@ class TextNet(nn.Module):
         shares = used * used.sum(dim=1, keepdim=True).clamp(min=1).rsqrt()
         x = F.embedding_bag(pieces, self.embedding.weight, mode="sum", per_sample_weights=shares)
         x = self.embedding_dropout(x.view(*ids.shape, -1))
+        x = x + 2 * self.positions[torch.arange(x.shape[1], device=x.device).clamp(max=_POSITIONS - 1)]
         before = [F.pad(x, (0, 0, shift, 0))[:, : x.shape[1]] for shift in range(max(self.windows))]
         pooled = [
             (F.relu(convolution(torch.cat(before[:window], dim=2))) * real).amax(dim=1)

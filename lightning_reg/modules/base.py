@@ -92,7 +92,7 @@ class LitModule(LightningModule):
         if compile:
             self.model.compile()
         self._wants_bf16 = named and getattr(self.model, "gains_from_bf16", True) if bf16 is None else None
-        self._autocast = False
+        self._autocast: bool | None = False  # None until the first batch decides
         self._total_steps: float | None = None
         self._experts = expert_layers(self.model)
         # `pretrained` is left out: a checkpoint has the weights, and loading it must not fetch them again.
@@ -148,6 +148,12 @@ class LitModule(LightningModule):
             if self.trainer._logger_connector.should_update_logs:
                 self.log("train_loss_step", loss)
         return loss + balance_loss(*self._experts) if self._experts else loss
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._autocast is None:
+            self._autocast = hardware.is_right_in_bf16(self, batch[0])
+            if self._autocast and self.hparams["bf16"] is None:
+                rank_zero_info("Training in bfloat16, which this device does natively. `bf16=False` turns that off.")
 
     def _training_precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._autocast else nullcontext()
@@ -225,9 +231,7 @@ class LitModule(LightningModule):
     def on_train_start(self) -> None:
         trainer = self.trainer
         wanted = self.hparams["bf16"] or (self._wants_bf16 and hardware.has_native_bf16(self.device))
-        self._autocast = bool(wanted) and trainer.precision == "32-true"
-        if self._autocast and self.hparams["bf16"] is None:
-            rank_zero_info("Training in bfloat16, which this device does natively. `bf16=False` turns that off.")
+        self._autocast = None if wanted and trainer.precision == "32-true" else False
         # Asked only now: in `configure_optimizers` it would start the loader before a checkpoint is restored.
         self._total_steps = trainer.estimated_stepping_batches
         if self.hparams["schedule"] == "cosine" and not 0 < self._total_steps < float("inf"):

@@ -1,6 +1,11 @@
 """What a device does natively."""
 
+from typing import Any
+
 import torch
+from torch import Tensor, nn
+
+from lightning_reg.nn.overrides import evaluation_mode
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -12,3 +17,28 @@ def has_native_bf16(device: torch.device) -> bool:
 
 def has_fused_optimizers(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
+
+
+@torch.no_grad()
+def is_right_in_bf16(model: nn.Module, x: Tensor) -> bool:
+    """On a CPU, torch's bfloat16 gradients are wrong for a strided convolution on a map within its padding.
+
+    That happens when a deep net gets tiny images, such as a ResNet at 16 pixels.
+    """
+    strided = [m for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd) and max(m.stride) > 1]
+    if not x.is_cpu or not strided:
+        return True
+    too_small = []
+
+    def check(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        sides = zip(inputs[0].shape[2:], layer.kernel_size, layer.stride, strict=True)
+        too_small.extend(stride > 1 and side <= kernel // 2 for side, kernel, stride in sides)
+
+    hooks = [layer.register_forward_pre_hook(check) for layer in strided]
+    try:
+        with evaluation_mode(model), torch.compiler.set_stance("force_eager"):
+            model(x[:1])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return not any(too_small)

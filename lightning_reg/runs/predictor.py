@@ -75,6 +75,7 @@ class Predictor:
             )
             supplied = {"num_classes": outputs, "num_outputs": outputs, **self.encoder.model_args()}
             model = construct(imported(model, "--model"), stored.settings.get("_own_model_args", {}), supplied)
+        self.batch_size = int(np.clip(2**20 // self.encoder.example()[0].numel(), 16, 256))
         self.module = stored.build(model).to(_device(device))
 
     def predict(
@@ -102,8 +103,7 @@ class Predictor:
             raise InputError("Only images can be flipped.")
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size should be at least 1, got {batch_size}.")
-        size = batch_size or int(np.clip(2**20 // self.encoder.example()[0].numel(), 16, 256))
-        for number, (names, x) in enumerate(self.encoder.batches(inputs, size)):
+        for number, (names, x) in enumerate(self.encoder.batches(inputs, batch_size or self.batch_size)):
             with torch.no_grad(), seeded(number):
                 part = self._answer(x.to(self.module.device), samples, flip)
             part.file = None if names is None else np.array(names, object)

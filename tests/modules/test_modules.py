@@ -220,3 +220,11 @@ trainer:
     assert (cli.model.hparams.lr, cli.datamodule.batch_size, cli.datamodule.transform.num_ops) == (0.01, 8, 1)
     assert cli.trainer.callback_metrics["reg/swa_samples"] == 2
     assert reg.LitClassifier.load_from_checkpoint(cli.trainer.checkpoint_callback.best_model_path).hparams.lr == 0.01
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(16, torch.float32), (32, torch.bfloat16)])
+def test_bf16_is_left_off_where_torchs_gradients_would_be_wrong(size, dtype):
+    module, seen = reg.LitClassifier("test_resnet", 3, bf16=True), []
+    module.model.conv1.register_forward_hook(lambda layer, x, y: seen.append(y.dtype) if layer.training else None)
+    fit(make=lambda: module, data=lambda: reg.ImageDataModule(image_folder("photos"), size), max_epochs=1)
+    assert seen == [dtype]

@@ -29,6 +29,7 @@ class TextDataModule(DataModule[TextEncoder]):
         text: The column with the texts.
         target: The column with the labels.
         tokenizer: A Hugging Face model's name. By default one of `vocab_size` is fitted on the training split.
+        lowercase: Whether a fitted tokenizer ignores letter case.
         max_length: Longer texts are cut to this many tokens.
         transform: Training augmentation of strings or of token ids. Any other callable gets a list of strings.
         group: A column. Rows with the same value stay in one split, as identical texts always do.
@@ -49,6 +50,7 @@ class TextDataModule(DataModule[TextEncoder]):
         task: Task = "classification",
         tokenizer: str | None = None,
         vocab_size: Annotated[int, Ge(100)] = 8000,
+        lowercase: bool = True,
         max_length: Annotated[int, Ge(8)] = 256,
         transform: Any = None,
         val_path: Any = None,
@@ -62,6 +64,7 @@ class TextDataModule(DataModule[TextEncoder]):
         super().__init__(**shared)
         self.text, self.target, self.task, self.group, self.labels = text, target, task, group, labels or {}
         self.tokenizer, self.vocab_size, self.max_length = tokenizer, vocab_size, max_length
+        self.lowercase = lowercase
         self.transform, self.columns, self.encoding = transform, columns, encoding
         self._given = given_splits(path, val_path, test_path)
 
@@ -79,7 +82,9 @@ class TextDataModule(DataModule[TextEncoder]):
     def _fit_encoder(self) -> TextEncoder:
         reading: dict[str, Any] = {"column": self.text, "header": self.columns, "encoding": self.encoding}
         if self.tokenizer is None:
-            return TextEncoder(train_tokenizer(self._texts("train"), self.vocab_size), self.max_length, **reading)
+            return TextEncoder(
+                train_tokenizer(self._texts("train"), self.vocab_size, self.lowercase), self.max_length, **reading
+            )
         description, pad_id, mask_id = published_tokenizer(self.tokenizer)
         return TextEncoder(description, self.max_length, pad_id, mask_id, **reading)
 

@@ -93,8 +93,8 @@ class TextEncoder(Encoder):
         return [self.tokenizer.decode(row, skip_special_tokens=False) for row in rows]
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int, lossless: bool = False) -> str:
-    """Fit byte-pair merges: on lower-case words for classifying, or on raw bytes for a language model."""
+def train_tokenizer(texts: Iterable[str], vocab_size: int, lowercase: bool = False, lossless: bool = False) -> str:
+    """Fit byte-pair merges: on words for classifying, or on raw bytes for a language model."""
     tokenizer = Tokenizer(models.BPE(unk_token=_SPECIAL[1]))
     if lossless:
         tokenizer.pre_tokenizer, tokenizer.decoder = (
@@ -102,7 +102,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, lossless: bool = Fals
             decoders.ByteLevel(),
         )
     else:
-        tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+        tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), *[normalizers.Lowercase()] * lowercase])
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Metaspace()]
         )

@@ -1,0 +1,36 @@
+"""One EMA update on one core, beside the peers and one `lerp_` over a flat buffer."""
+
+import lightning as L
+import timm
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from timm.utils import ModelEmaV3
+
+import lightning_reg as reg
+from benchmarks.timing import compare, markdown_table, ratio
+
+
+def measure(name: str) -> list[str]:
+    module = reg.LitClassifier(timm.create_model(name), 1000)
+    ema, theirs, timms = reg.EMA(), EMAWeightAveraging(), ModelEmaV3(module.model)
+    trainer = L.Trainer(accelerator="cpu", callbacks=[ema], logger=False, enable_checkpointing=False)
+    for callback in (ema, theirs):
+        callback.setup(trainer, module, "fit")
+    flat = torch.cat([value.flatten() for value in ema.running().weights.values()])
+    other = flat.clone()
+    calls = {
+        "ours": lambda: ema.after_update(1.0),
+        "floor": lambda: flat.lerp_(other, 0.001),
+        "timm": lambda: timms.update(module.model),
+        "Lightning": lambda: theirs._average_model.update_parameters(module),
+    }
+    times = compare(calls, repeats=11, min_seconds=0.15)
+    ours = times["ours"]
+    peers = [f"{ratio(times[peer], ours):.1f}×" for peer in ("timm", "Lightning")]
+    return [name, f"{ours.median * 1e3:.2f} ±{ours.spread:.0%}", f"{ratio(ours, times['floor']):.2f}×", *peers]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    header = ["Model", "ms", "Time against a flat `lerp_`", "Speed against timm", "Speed against Lightning"]
+    print(markdown_table(header, map(measure, ("resnet50", "mobilenetv3_small_100", "vit_small_patch16_224"))))
