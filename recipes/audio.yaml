@@ -14,4 +14,4 @@ regularize:
   label_smoothing: {epsilon: 0.1}
   ema: {decay: 0.999}
   early_stopping: {monitor: val_loss_calibrated, patience: 15}
-length: {epochs: 40, min_steps: 1000}
+length: {epochs: 30, min_steps: 1000}

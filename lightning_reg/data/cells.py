@@ -1,6 +1,7 @@
 """Reading cells as numbers and dates. Where a column can be read in two ways, nothing is guessed."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from itertools import islice, takewhile
@@ -16,6 +17,7 @@ _MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "#div/0!", "#value!
 _MOSTLY = 0.8
 
 _DECORATION = re.compile(r"[$€£¥₹%\s'’]")
+_UNIT = re.compile(r"(?<=\d)\s+[^\W\d][\w/²³]{0,5}$|(?<=\d)\s*(°[CF]?|[kcmµ]?[gm]|m?[ls])$")
 _NUMBER = {
     point: re.compile(
         rf"[-+]?(([1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}|\d+)([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?"
@@ -45,7 +47,7 @@ def _present(cells: Sequence[str]) -> list[str]:
 
 
 def _number(cell: str, point: str) -> float | None:
-    text = _DECORATION.sub("", cell).replace("−", "-")
+    text = _DECORATION.sub("", unicodedata.normalize("NFKC", cell)).replace("−", "-")
     text = (
         f"-{text[1:-1]}"
         if text.startswith("(") and text.endswith(")")
@@ -69,7 +71,7 @@ def _mostly(cells: Sequence[str], test: Callable[[str], bool]) -> bool:
 
 
 def holds_numbers(cells: Sequence[str]) -> bool:
-    return _mostly(cells, lambda cell: any(_number(cell, point) is not None for point in ".,"))
+    return _mostly(cells, lambda cell: any(_number(_UNIT.sub("", cell), point) is not None for point in ".,"))
 
 
 def holds_dates(cells: Sequence[str]) -> bool:
@@ -92,9 +94,12 @@ def as_numbers(table: Table, column: str, decimal: str | None) -> np.ndarray:
     """Return a column as floats, with NaN for missing values. `decimal` settles what the table itself does not."""
     cells = table.column(column)
     present = _present(cells)
-    readings = {".": [_number(cell, ".") for cell in present]}
+    # A unit is dropped where every cell has the same one. With several, the odd cell is reported.
+    unit = found[0].strip() if present and (found := _UNIT.search(present[0])) else ""
+    bare = [cell.removesuffix(unit) if cell.endswith(unit) else "" for cell in present]
+    readings = {".": [_number(cell, ".") for cell in bare]}
     if any("," in cell or "." in cell for cell in present):
-        readings[","] = [_number(cell, ",") for cell in present]
+        readings[","] = [_number(cell, ",") for cell in bare]
     complete = {point: values for point, values in readings.items() if None not in values}
     if not complete:
         cell = present[min(readings.values(), key=lambda values: values.count(None)).index(None)]

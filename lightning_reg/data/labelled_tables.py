@@ -16,6 +16,7 @@ from lightning_reg.errors import ArgumentError, InputError, suggest
 Task = Literal["classification", "regression"]
 
 _MOST_INTEGER_CLASSES = 12
+_TOTALS = ("total", "totals", "grand total", "sum")
 # With fewer distinct rows than this, repeats are in the nature of the data, and no split could keep them apart.
 _FEWEST_DISTINCT_ROWS = 30
 
@@ -47,6 +48,11 @@ def label_tables(
     spellings: dict[str, str] = {}
     for label, _ in Counter(tables["train"].column(target)).most_common():
         spellings.setdefault(_label_key(label), label)
+    for key in (key for key in spellings if key.endswith(".") and key[:-1] in spellings):
+        raise ArgumentError(
+            "labels",
+            f"{spellings[key]!r} and {spellings[key[:-1]]!r} may be one class. Rename one, here or in the file.",
+        )
     numeric = all(key.lstrip("-").isdecimal() for key in spellings)
     keys = sorted(spellings, key=int if numeric else str)
     if not 2 <= len(keys) <= max(20, 0.9 * len(tables["train"])):
@@ -76,6 +82,11 @@ def _label_key(label: str) -> str:
 
 
 def _with_target(table: Table, target: str, renamed: Mapping[str, str]) -> Table:
+    name, (*above, last) = next(iter(table.columns.items()))
+    if plain(last).rstrip(":") in _TOTALS and last not in above:
+        raise InputError(
+            f"{table.where(len(above), name)}: {last!r} marks a row of totals, which is not a sample. Remove it."
+        )
     cells = table.column(target)
     kept = [row for row, cell in enumerate(cells) if cell in renamed or cell.casefold() not in MISSING]
     if not kept:

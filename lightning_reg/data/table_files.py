@@ -51,7 +51,7 @@ class Table:
 
 
 def plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").replace("\0", "").split())
 
 
 def read_table(

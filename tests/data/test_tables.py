@@ -76,6 +76,7 @@ FORMS = {
         "t.csv", changed(1, lambda v: f"{v:,}".translate(str.maketrans(",.", ".,"))), delimiter=";"
     ),
     "currency and thousands": lambda: write("t.csv", changed(1, lambda v: f"${v:,.2f}")),
+    "units": lambda: write("t.csv", changed(0, lambda v: f"{v} mm")),
     "byte-order mark": lambda: write("t.csv", encoding="utf-8-sig"),
     "title": lambda: write("t.csv", before="Stock, by kind\n\n"),
     "blank rows": lambda: write("t.csv", [[], *ROWS[:9], [""] * 5, *ROWS[9:], []]),
@@ -173,6 +174,17 @@ def test_identical_rows_and_named_groups_stay_on_one_side():
         (lambda: write("t.csv", header=[*HEADER[:4], "kynd"]), "no column 'kind'. Did you mean 'kynd'", None),
         (lambda: write("t.csv", header=["size", "Size", *HEADER[2:]]), "two columns named", None),
         (lambda: write("t.csv", []), "no rows", None),
+        (lambda: write("t.csv", [*ROWS, ["Total", 9, "", "", ""]]), "line 62.*row of totals", None),
+        (
+            lambda: write("t.csv", changed(0, lambda v: f"{v} {'cm' if v == 3 else 'mm'}")),
+            "line 5.*'3 cm'",
+            {"drop": "size"},
+        ),
+        (
+            lambda: write("t.csv", [*ROWS[:59], [*ROWS[59][:4], "b."]]),
+            "'b.' and 'b' may be one class",
+            {"labels": {"b.": "b"}},
+        ),
     ],
 )
 def test_what_is_unclear_names_its_cause_and_the_setting_that_resolves_it(make, message, fix):

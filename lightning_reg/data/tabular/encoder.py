@@ -24,7 +24,7 @@ _FURTHEST = 1e4  # standard deviations
 
 
 def _category(cell: str) -> str:
-    return "" if cell.casefold() in MISSING else plain(cell).removesuffix(".0")
+    return "" if cell.casefold() in MISSING else plain(cell).removesuffix(".0").rstrip(".")
 
 
 def _bin_edges(values: np.ndarray) -> list[float]:

@@ -19,6 +19,7 @@ from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows
 from lightning_reg.data.table_files import plain, read_table
 from lightning_reg.data.text.tokenizer import TextEncoder, published_tokenizer, token_steps, train_tokenizer
+from lightning_reg.errors import ArgumentError
 
 
 class TextDataModule(DataModule[TextEncoder]):
@@ -133,5 +134,7 @@ def _read_texts(
         tables = {split: read_table(source, [text, target], header, encoding) for split, source in given.items()}
         labelled = label_tables(tables, target, task, labels)
         texts, index, groups = (labelled.column(text), labelled.index, labelled.column(group) if group else None)
+    if not any(texts):
+        raise ArgumentError("text", f"{text!r} is empty in every row.")
     index.groups = group_rows(list(map(plain, texts)), groups)
     return texts, index
