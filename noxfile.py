@@ -66,5 +66,5 @@ def lowest(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """The benchmarks that need no data, beside the peers. docs/results.md has the commands of the others."""
-    for name in session.posargs or ("augment", "ema", "stochastic_depth", "training", "commands"):
+    for name in session.posargs or ("augment", "ema", "stochastic_depth", "training", "diagnostics", "commands"):
         python(session, "-m", f"benchmarks.{name}")

@@ -1,11 +1,15 @@
 """Forward and backward with `StochasticDepth`, against timm's masking at the same rate, on 96 px images."""
 
+import lightning as L
 import timm
 import torch
 
+import lightning_reg as reg
 from benchmarks.timing import compare, markdown_table, ratio
 from lightning_reg.nn.overrides import Overrides
 from lightning_reg.nn.stochastic_depth import DroppedBlock, find_blocks
+from lightning_reg.studies.ablate import paired_effect
+from lightning_reg.studies.trial import quiet
 
 MODELS = {"vit_tiny_patch16_224": {"img_size": 96}, "resnet34": {}, "convnext_atto": {}}
 
@@ -25,6 +29,36 @@ def speed_up(name: str, rate: float) -> str:
     return f"{ratio(times['timm'], times['ours']):.2f}× ±{times['ours'].spread:.0%}"
 
 
+def accuracy(ours: bool, seed: int) -> float:
+    """Of a small ViT on the digits at rate 0.3, on a validation split."""
+    L.seed_everything(seed, verbose=False)
+    size = {
+        "img_size": 8,
+        "patch_size": 4,
+        "in_chans": 1,
+        "depth": 6,
+        "embed_dim": 48,
+        "drop_path_rate": 0.3 * (not ours),
+    }
+    module = reg.LitClassifier("vit_tiny_patch16_224", 10, model_args=size, lr=3e-3, bf16=False)
+    data = reg.ImageDataModule("digits", val_fraction=0.4, test_fraction=0)
+    with quiet():
+        options = {
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+        }
+        trainer = L.Trainer(
+            max_epochs=15, check_val_every_n_epoch=15, callbacks=[reg.StochasticDepth(0.3)] * ours, **options
+        )
+        trainer.fit(module, data)
+    return float(trainer.callback_metrics["val_acc"])
+
+
 if __name__ == "__main__":
     rows = ([name, speed_up(name, 0.5), speed_up(name, 0.1)] for name in MODELS)
     print(markdown_table(["Model", "Rate 0.5", "Rate 0.1"], rows))
+    ours, theirs = ([accuracy(side, seed) for seed in range(5)] for side in (True, False))
+    effect, margin = paired_effect(ours, theirs)
+    print(f"\nAccuracy over 5 seeds: {sum(ours) / 5:.1%} against {sum(theirs) / 5:.1%}, {effect:+.1%} ±{margin:.1%}")

@@ -2,15 +2,15 @@
 #   lightning-reg run cifar10-4k data.path=cifar10/
 seed: 0
 data: {name: cifar10, download: true, per_class: 400, val_fraction: 0.05, batch_size: 64}
-model: {name: small_net, widths: [32, 96, 160]}
+model: {name: small_net, widths: [32, 96, 160], mirror: true}
 optimizer: {lr: 4.0e-3}
 regularize:
   weight_decay: 0.3
-  crop: {padding: 4, padding_mode: reflect}
+  crop: {padding: 3, padding_mode: reflect}
   flip: {p: 0.5}
-  rand_augment: {num_ops: 2, magnitude: 9}
-  mix: {mixup_alpha: 0.2, cutmix_alpha: 1.0, p: 0.5}
+  rand_augment: {num_ops: 2, magnitude: 12, interpolation: bilinear}
+  mix: {mixup_alpha: 0.2, cutmix_alpha: 1.0, p: 0.25}
   label_smoothing: {epsilon: 0.1}
   ema: {decay: 0.999}
-  early_stopping: {monitor: val_loss_calibrated, patience: 20}
+  early_stopping: {monitor: val_loss_calibrated, patience: 25}
 length: {epochs: 50, min_steps: 12000}

@@ -5,5 +5,5 @@ data: {per_class: null, batch_size: 128}
 model: {widths: [64, 192, 320]}
 regularize:
   weight_decay: 0.1
-  mix: {p: 0.25}
+  rand_augment: {magnitude: 9}
 length: {epochs: 60, min_steps: 1}

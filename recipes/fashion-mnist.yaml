@@ -2,7 +2,7 @@
 #   lightning-reg run fashion-mnist data.path=/usr/share/datasets/fashion-mnist
 seed: 0
 data: {name: fashion-mnist, download: true, val_fraction: 0.05, batch_size: 128}
-model: {name: small_net, widths: [32, 96, 160]}
+model: {name: small_net, widths: [32, 96, 160], mirror: true}
 optimizer: {lr: 4.0e-3}
 regularize:
   weight_decay: 0.1

@@ -64,4 +64,6 @@ def advise(
             f"{figures}. The model does not fit even its training data: weaken the regularisers, enlarge it or "
             "train it longer. If none of that helps, what is left is noise in the data.",
         )
+    if gap > max(_WIDE_GAP * trivial_error, train_error / 3):
+        return Advice("sound", f"{figures}. With {val_count} validation samples, that gap may be chance.")
     return Advice("sound", f"{figures}. The fit is good and the gap is small.")

@@ -52,6 +52,7 @@ class SmallNet(nn.Module):
     Args:
         widths: The channels at each scale. Each scale halves the image.
         dropout: Ahead of the classifier.
+        mirror: In evaluation, average over each image and its mirror image, at twice the cost.
     """
 
     @checked
@@ -61,8 +62,10 @@ class SmallNet(nn.Module):
         in_chans: PositiveCount = 3,
         widths: Annotated[tuple[PositiveCount, ...], MinLen(1)] = (32, 96, 160),
         dropout: Fraction = 0.0,
+        mirror: bool = False,
     ) -> None:
         super().__init__()
+        self.mirror = mirror
         stem = Whitening(in_chans)
         layers: list[nn.Module] = [stem]
         inputs = stem.scale.num_features
@@ -76,4 +79,7 @@ class SmallNet(nn.Module):
         self.head = nn.Linear(inputs, num_outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.dropout(self.features(x).amax(dim=(2, 3)) / 4))
+        features = self.features(x).amax(dim=(2, 3))
+        if self.mirror and not self.training:
+            features = (features + self.features(x.flip(3)).amax(dim=(2, 3))) / 2
+        return self.head(self.dropout(features / 4))

@@ -160,6 +160,10 @@ class LitModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         self.log("lr", float(self.trainer.optimizers[0].param_groups[0]["lr"]), sync_dist=True)
+        by_callback = any(hasattr(callback, "target_smoothing") for callback in self._callbacks)
+        for name in ("weight_decay",) if by_callback else ("weight_decay", "label_smoothing"):
+            if self.hparams.get(name):
+                self.log(f"reg/{name}", self.hparams[name], sync_dist=True)
 
     def validation_step(self, batch: Any, batch_idx: int = 0) -> None:
         self._score_batch("val", self(batch[0]), batch[1], batch_idx, self.trainer.val_dataloaders)

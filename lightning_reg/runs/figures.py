@@ -41,7 +41,9 @@ def _plot(axis: Any, rows: Rows, name: str, **style: Any) -> None:
     places = epochs - (end - 1 - np.arange(len(rows))) / (end - first)
     points = [(place, row[name]) for place, row in zip(places, rows, strict=True) if name in row]
     if points:
-        axis.plot(*zip(*points, strict=True), marker="." if len(points) < 25 else None, **style)
+        is_sparse = len(points) < min(8, len(rows) / 4)  # a line through these would invent a curve
+        marker = "o" if is_sparse else "." if len(points) < 25 else None
+        axis.plot(*zip(*points, strict=True), marker=marker, markersize=5, linestyle="" if is_sparse else "-", **style)
     axis.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     axis.set_xlabel("epoch")
 
@@ -55,7 +57,7 @@ def curves(rows: Rows, chosen_epoch: int) -> Figure:
             _plot(axis, rows, f"{prefix}_{name}", label=label, color=colour)
         axis.axvline(chosen_epoch, color="black", linestyle=":", label=f"chosen epoch, {chosen_epoch}")
         axis.set_title(titles[name])
-    axes[0].legend(frameon=False, fontsize=9)
+    axes[0].legend(framealpha=1, edgecolor="white", fontsize=9)
     return figure
 
 

@@ -44,11 +44,7 @@ def write_run_report(
         sentences=wording.sentences(summary),
         summary=summary,
         pictures=pictures,
-        constant={
-            "weight_decay": parts.module.hparams["weight_decay"],
-            "label_smoothing": parts.module.hparams.get("label_smoothing", 0),
-        }
-        | constant,
+        constant=constant,
         some_classes=len(classes or ()) > figures.MOST_CLASSES_SHOWN,
         examples=list(zip(*examples[:2], strict=True)),
         size=capacity.parameter_count(parts.module),

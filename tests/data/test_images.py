@@ -4,6 +4,7 @@ import pickle
 import shutil
 import unicodedata
 from pathlib import Path
+from types import SimpleNamespace
 
 import albumentations as A
 import albumentations.pytorch
@@ -286,3 +287,17 @@ def test_cifar_in_its_published_form(monkeypatch):
 def test_nothing_heavy_is_imported_until_it_is_used():
     loaded = python("-c", "import sys; from lightning_reg import EMA; print(*sys.modules)").stdout.split()
     assert not {"timm", "albumentations", "wandb", "sklearn", "numba", "cv2"} & set(loaded)
+
+
+def test_on_an_accelerator_workers_only_decode_and_crop():
+    image_folder("photos")
+    devices = []
+    data = augmented(
+        transform=[augment.RandomResizedCrop(12), lambda x: devices.append(x.device.type) or x, augment.RandAugment()],
+        num_workers=0,
+    )
+    data.trainer = SimpleNamespace(
+        global_rank=0, world_size=1, strategy=SimpleNamespace(root_device=torch.device("meta"))
+    )
+    x, y = next(iter(data.train_dataloader()))
+    assert (devices, x.device.type, y.device.type, x.shape) == (["meta"], "meta", "meta", (8, 3, 12, 12))
