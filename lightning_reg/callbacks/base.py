@@ -1,8 +1,6 @@
 """What the callbacks share: the hooks that the keeper calls in a declared order."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
@@ -57,6 +55,9 @@ class Regularizer(Callback):
     def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         """A training batch is on its device."""
 
+    def soften(self, batch: Any) -> None:
+        """Give a batch's targets the form that `before_batch` does, without drawing anything."""
+
     def after_step(self, optimizer: Optimizer, applied: Applied) -> None:
         """An optimizer has changed its weights."""
 
@@ -104,7 +105,7 @@ def total_steps(trainer: Trainer) -> float:
 
 
 def require_length(trainer: Trainer, what: str) -> None:
-    if math.isinf(total_steps(trainer)):
+    if trainer.max_steps <= 0 and (trainer.max_epochs or 0) <= 0:
         raise InputError(f"{what} needs the length of the run. Set the Trainer's max_epochs or max_steps.")
 
 
@@ -131,15 +132,3 @@ def loss_scale(trainer: Trainer, optimizer: Optimizer) -> float | Tensor:
     if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
         return 1.0
     return scaler.scale(torch.ones((), device=trainer.strategy.root_device))
-
-
-@contextmanager
-def muted(pl_module: LightningModule) -> Iterator[None]:
-    """Drop what the module logs, while one of its steps is run for another purpose."""
-    with Overrides() as overrides:
-        overrides.set(pl_module, "log", _ignore)
-        yield
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    pass

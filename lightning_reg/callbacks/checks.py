@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from lightning.pytorch import Callback, Trainer, strategies
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 
 from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, total_steps
 from lightning_reg.errors import InputError, RegularizationWarning
@@ -34,6 +34,10 @@ def check_company(trainer: Trainer, regularizers: Sequence[Regularizer]) -> None
                 f"Lightning's {type(callback).__name__} swaps weights behind the back of lightning_reg's {ours}. "
                 "Use lightning_reg.EMA or lightning_reg.SWA in its place."
             )
+    if callbacks_of(trainer, ModelPruning):
+        raise InputError(
+            f"Lightning's ModelPruning replaces the parameters that {ours} follows. Prune before or after the fit."
+        )
     strategy = trainer.strategy
     name = type(strategy).__name__
     if isinstance(strategy, strategies.ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.data import extract_batch_size
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_reg.callbacks.batches import on_device
+from lightning_reg.callbacks.batches import batch_size_of, copied, on_device
 from lightning_reg.errors import RegularizationWarning
 
 
@@ -23,23 +22,34 @@ class CleanSample:
         self._size_per_process = size / trainer.world_size
         self._is_full = False
         for batch in loader if loader is not None else _clean_loader(trainer, size):
-            self.offer(on_device(trainer, batch))
+            self.offer(batch)
             if self._is_full:
                 break
-        self._is_full = bool(self.batches)  # or else the first training batches have to do
+        # Without a loader the first training batches have to do, which have been through the transfer hooks.
+        self._from_loader = self._is_full = bool(self.batches)
 
     def offer(self, batch: Any) -> None:
         if not self._is_full:
-            self.batches.append(_copied(batch, "cpu"))
+            self.batches.append(copied(batch, "cpu"))
             # By the first batch's size, so that every process holds as many batches.
-            self._is_full = len(self.batches) * extract_batch_size(self.batches[0]) >= self._size_per_process
+            self._is_full = len(self.batches) * batch_size_of(self.batches[0]) >= self._size_per_process
 
-    def on(self, device: torch.device) -> Iterator[Any]:
-        return (_copied(batch, device) for batch in self.batches)
+    def discard(self) -> None:
+        self.batches, self._is_full = [], True
+
+    def ready(self, trainer: Trainer) -> Iterator[Any]:
+        for batch in self.batches:
+            yield (
+                on_device(trainer, copied(batch)) if self._from_loader else copied(batch, trainer.strategy.root_device)
+            )
 
     def targets(self) -> Tensor | None:
         found = [targets_of(batch) for batch in self.batches]
-        return torch.cat([part.flatten() for part in found if part is not None]) if found[0] is not None else None
+        return (
+            torch.cat([part.flatten() for part in found if part is not None])
+            if found and found[0] is not None
+            else None
+        )
 
 
 def targets_of(batch: Any) -> Tensor | None:
@@ -69,11 +79,7 @@ def _clean_loader(trainer: Any, size: int) -> Iterable[Any]:
     return sample
 
 
-def _copied(batch: Any, device: torch.device | str) -> Any:
-    return apply_to_collection(batch, Tensor, lambda tensor: tensor.to(device, copy=True))
-
-
 def _tensors(batch: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    apply_to_collection(batch, Tensor, found.append)
+    apply_to_collection(batch, Tensor, found.append, allow_frozen=True)
     return found

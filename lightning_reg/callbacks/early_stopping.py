@@ -12,6 +12,8 @@ from torch import Tensor
 
 from lightning_reg.arguments import Count, NonNegative, checked
 from lightning_reg.callbacks.base import Regularizer, callbacks_of, epoch_is_complete, is_dev_run
+from lightning_reg.diagnostics.advice import higher_is_better
+from lightning_reg.errors import ArgumentError
 from lightning_reg.nn.weights import Weights
 
 
@@ -53,6 +55,10 @@ class EarlyStopping(Regularizer, callbacks.EarlyStopping):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = False,
     ) -> None:
+        if restore_best and mode == "min" and higher_is_better(monitor):
+            raise ArgumentError(
+                "mode", f"is 'min', which would restore the weights with the worst {monitor}. Set it to 'max'."
+            )
         super().__init__(
             monitor,
             min_delta=min_delta,

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -44,8 +44,8 @@ class FirstStepCheck:
         self._module = module
         self._targets_are_smoothed = targets_are_smoothed
         self._watching = ExitStack()
-        self._dropout: str | None = None
-        self._normalised: set[str] = set()
+        self._dropouts: dict[Any, str] = {}  # by their nodes in the graph of gradients
+        self._searched: set[Any] = set()
         self._warned = not module.trainer.is_global_zero
         for name, layer in module.named_modules() if targets_are_smoothed else ():
             if isinstance(layer, nn.CrossEntropyLoss):
@@ -60,23 +60,31 @@ class FirstStepCheck:
             self._watching.enter_context(_LossWatch())
         for name, layer in self._module.named_modules():
             if isinstance(layer, Dropout | BatchNorm):
-                self._watching.callback(layer.register_forward_pre_hook(partial(self._on_layer, name)).remove)
+                self._watching.callback(layer.register_forward_hook(partial(self._on_layer, name)).remove)
 
     def stop(self) -> None:
         self._watching.close()
 
-    def _on_layer(self, name: str, layer: nn.Module, inputs: Any) -> None:
-        if not layer.training or self._warned:
+    def _on_layer(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if not layer.training or self._warned or not isinstance(output, Tensor):
             return
         if isinstance(layer, Dropout):
-            self._dropout = self._dropout or (name if layer.p else None)
-        elif self._dropout and name not in self._normalised:  # a second pass starts from the input again
+            self._dropouts |= {output.grad_fn: name} if layer.p and output.grad_fn else {}
+        elif self._dropouts and (dropout := self._dropout_behind(output.grad_fn)):
             self._warned = True
             warnings.warn(
-                f"The dropout {self._dropout!r} feeds the BatchNorm {name!r}, whose statistics then do not fit "
+                f"The dropout {dropout!r} feeds the BatchNorm {name!r}, whose statistics then do not fit "
                 "evaluation. Dropout works better after the last BatchNorm.",
                 RegularizationWarning,
                 stacklevel=1,
             )
-        else:
-            self._normalised.add(name)
+
+    def _dropout_behind(self, start: Any) -> str | None:
+        pending = [start]
+        while pending:
+            if (node := pending.pop()) in self._dropouts:
+                return self._dropouts[node]
+            if node is not None and node not in self._searched:
+                self._searched.add(node)
+                pending += [earlier for earlier, _ in node.next_functions]
+        return None

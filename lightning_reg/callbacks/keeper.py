@@ -32,7 +32,7 @@ class Keeper(Callback):
         self._owner: WeightOwner | None = None
         self._fitting = False
         self._overrides = Overrides()
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: dict[Optimizer, tuple[RemovableHandle, ...]] = {}
         self._stepped: dict[Optimizer, Applied] = {}
         self._step_depth = 0
         self._stream = RankStream()
@@ -85,13 +85,14 @@ class Keeper(Callback):
         for regularizer in self.regularizers:
             regularizer.begin(trainer, pl_module)
         checks.check_optimizers(trainer, self.regularizers)
-        for optimizer in trainer.optimizers:
-            self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
-            self._hooks.append(optimizer.register_step_post_hook(self._after_step))
         self._first_step = FirstStepCheck(pl_module, checks.smooths_targets(trainer))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self.owner.hide()
+        self.owner.end_validation()
+        for optimizer in trainer.optimizers:  # a module may make new ones, to unfreeze layers
+            if optimizer not in self._hooks:
+                before = optimizer.register_step_pre_hook(self._before_step)
+                self._hooks[optimizer] = before, optimizer.register_step_post_hook(self._after_step)
         if trainer.world_size > 1:
             self._stream.enter(trainer.global_rank, pl_module.device)
         for regularizer in self.regularizers:
@@ -147,11 +148,11 @@ class Keeper(Callback):
         if self._fitting and not trainer.sanity_checking:
             self._end_batch()
             self._share_buffers(trainer)
-            self.owner.show()
+            self.owner.begin_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_batch()  # a module can end the epoch from `on_train_batch_start`
-        self.owner.hide()
+        self.owner.end_validation()
         for name, value in self._strengths().items():
             pl_module.log(name, value, sync_dist=True)
 
@@ -189,7 +190,8 @@ class Keeper(Callback):
         self._end_batch()
         self._overrides.undo()
         while self._hooks:
-            self._hooks.pop().remove()
+            for hook in self._hooks.popitem()[1]:
+                hook.remove()
         self._stepped.clear()
         self._step_depth = 0
 

@@ -1,23 +1,26 @@
 """The true gap between training and validation."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import rank_zero_info
-from lightning.pytorch.utilities.data import extract_batch_size
 
 from lightning_reg.arguments import PositiveCount, checked
 from lightning_reg.callbacks.answers import AnswerRecorder
 from lightning_reg.callbacks.base import Regularizer
+from lightning_reg.callbacks.batches import batch_size_of
 from lightning_reg.callbacks.clean_sample import CleanSample
 from lightning_reg.callbacks.clean_scoring import score_batches
 from lightning_reg.callbacks.first_step import is_compiled
 from lightning_reg.callbacks.randomness import borrowed_randomness
+from lightning_reg.callbacks.rehearsal import rehearsal
 from lightning_reg.diagnostics.advice import Advice, advise
 from lightning_reg.diagnostics.capacity import norm_and_sparsity
-from lightning_reg.errors import InputError
+from lightning_reg.errors import InputError, RegularizationWarning
 
 Scores = dict[str, float]
 
@@ -95,7 +98,7 @@ class OverfitMonitor(Regularizer):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
         if _is_checking(trainer):
-            self._val_count += extract_batch_size(batch) * trainer.world_size
+            self._val_count += batch_size_of(batch) * trainer.world_size
         if self._recorder:
             self._recorder.end_batch(batch)
 
@@ -112,18 +115,39 @@ class OverfitMonitor(Regularizer):
         self._checks[trainer.global_step] = val
 
     def _measure(self, trainer: Trainer, pl_module: Any, val: Scores) -> Scores:
-        batches = self._sample.on(pl_module.device)
-        with borrowed_randomness(pl_module.device):
-            if _is_ours(pl_module):
-                with trainer.precision_plugin.val_step_context():
-                    clean = pl_module.score(pl_module.outputs(batches), across_processes=trainer.world_size > 1)
-            else:
-                clean = self._by_short_name(score_batches(trainer, pl_module, batches))
+        clean = self._clean_scores(trainer, pl_module)
         self.keeper.owner.weights.reshard()
         scores = {f"clean_train_{name}": value for name, value in clean.items()}
         scores["weight_norm"], scores["weight_sparsity"] = norm_and_sparsity(pl_module)
         signs = {"loss": 1, "acc": -1}  # a positive gap means that validation is worse
         return scores | {f"gap_{k}": sign * (val[k] - clean[k]) for k, sign in signs.items() if k in val and k in clean}
+
+    def _clean_scores(self, trainer: Trainer, pl_module: Any) -> Scores:
+        batches = self._sample.ready(trainer)
+        if _is_ours(pl_module):
+            with rehearsal(pl_module, RunningStage.VALIDATING), trainer.precision_plugin.val_step_context():
+                return pl_module.score(pl_module.outputs(batches), across_processes=trainer.world_size > 1)
+        weights = self.keeper.owner.weights
+        buffers = dict(zip(weights.buffer_names, map(torch.clone, weights.tensors(weights.buffer_names)), strict=True))
+        try:
+            clean = self._by_short_name(score_batches(trainer, pl_module, batches))
+        except Exception as error:  # an observer must not end the run
+            self._give_up(
+                trainer, f"`validation_step` failed on a training batch with {error!r}. Give it a `clean_loader`"
+            )
+            return {}
+        finally:
+            weights.write(buffers)
+        if "loss" not in clean and "acc" not in clean:
+            self._give_up(trainer, f"`validation_step` logs neither {self.monitor!r} nor an accuracy. Log one there")
+        return clean
+
+    def _give_up(self, trainer: Trainer, reason: str) -> None:
+        self._sample.discard()
+        if trainer.is_global_zero:
+            warnings.warn(
+                f"OverfitMonitor cannot measure the gap: {reason}, or remove it.", RegularizationWarning, stacklevel=1
+            )
 
     def _publish(self, trainer: Trainer, scores: Scores) -> None:
         self.scores = scores
@@ -145,9 +169,11 @@ class OverfitMonitor(Regularizer):
             self.scores |= self._measure(trainer, pl_module, val)
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.scores.items()})
         train = {name.removeprefix("clean_train_"): value for name, value in self.scores.items()}
-        if math.isfinite(train.get("loss", math.nan) + val.get("loss", math.nan)):
-            losses = [check["loss"] for check in self._checks.values()]
-            trivial = self._trivial_error(pl_module, "acc" in train and "acc" in val, losses[0])
+        by_accuracy = "acc" in train and "acc" in val
+        judged = "acc" if by_accuracy else "loss"
+        if math.isfinite(train.get(judged, math.nan) + val.get(judged, math.nan)):
+            losses = [check["loss"] for check in self._checks.values() if "loss" in check]
+            trivial = self._trivial_error(pl_module, by_accuracy, losses[0] if losses else math.nan)
             self.advice = advise(train, val, losses, trivial, max(1, self._val_count))
             rank_zero_info(str(self.advice))
 

@@ -19,6 +19,7 @@ class WeightOwner:
         self.weights = ModuleWeights(module)
         self._regularizers = regularizers
         self._live: Weights | None = None  # held only while the module shows other weights
+        self._buffers_shown: Weights = {}
         self._delivered = False
         self._fingerprint_at_end: list[int] | None = None
 
@@ -44,6 +45,27 @@ class WeightOwner:
         if self._live is not None and not self._delivered:
             self.weights.write(self._live)
             self._live = None
+
+    def begin_validation(self) -> None:
+        self.end_validation()
+        self.show()
+        if self._live is not None:
+            names = self.weights.buffer_names
+            self._buffers_shown = dict(zip(names, map(Tensor.clone, self.weights.tensors(names)), strict=True))
+
+    def end_validation(self) -> None:
+        """Hide, but keep what validation wrote into buffers, such as a tuned threshold."""
+        if self._buffers_shown:
+            self._keep_written_buffers()
+            self._buffers_shown = {}
+        self.hide()
+
+    def _keep_written_buffers(self) -> None:
+        for name, buffer in zip(self._buffers_shown, self.weights.tensors(self._buffers_shown), strict=True):
+            if self._live is not None and not torch.equal(buffer, self._buffers_shown[name]):
+                self._live[name] = buffer.clone()
+                for average in filter(None, (regularizer.average() for regularizer in self._regularizers)):
+                    average.get(name, self._live[name]).copy_(buffer)
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -96,6 +118,7 @@ class WeightOwner:
         """Return what `state_dict` gives for the evaluated weights."""
         if self._delivered or not self._differs_from_live() or not self._is_current():
             return state_dict()
+        self._keep_written_buffers()
         with self.shown():
             state = state_dict()
             copies: dict[tuple[Any, ...], Tensor] = {}

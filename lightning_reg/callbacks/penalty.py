@@ -39,6 +39,10 @@ class WeightPenalty(ParameterRule):
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for optimizer in trainer.optimizers:
+            if self.l2 and optimizer.defaults.get("line_search_fn"):
+                raise InputError(
+                    "A line search would not see the L2 penalty, which is added to the gradient. Add it to the loss."
+                )
             if self.l1 and not isinstance(optimizer, KNOWN_OPTIMIZERS) and list(self.trained_by(optimizer)):
                 raise InputError(
                     f"An L1 penalty follows the size of the optimizer's step, which is not known for "

@@ -85,6 +85,11 @@ class Mix(Regularizer):
         for key, mixed in zip(keys, inputs, strict=True):
             batch[key] = mixed
 
+    def soften(self, batch: Any) -> None:
+        if self.num_classes:
+            key = _locate(batch, self.target_key, "target_key")
+            batch[key] = soft_targets(batch[key], self.num_classes)
+
     def strength(self) -> dict[str, float | Tensor]:
         return {"mixup_alpha": self.mixup_alpha, "cutmix_alpha": self.cutmix_alpha}
 
@@ -112,6 +117,9 @@ class LabelSmoothing(Regularizer):
         return self.epsilon
 
     def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        self.soften(batch)
+
+    def soften(self, batch: Any) -> None:
         key = _locate(batch, self.target_key, "target_key")
         batch[key] = smooth(soft_targets(batch[key], self.num_classes), self.epsilon)
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor
 
 from lightning_reg.arguments import Count, Fraction, Positive, PositiveCount, checked
 from lightning_reg.callbacks.averager import Averager
-from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, muted, require_length
+from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, require_length
 from lightning_reg.callbacks.batches import step_arguments, training_batches
-from lightning_reg.callbacks.randomness import borrowed_randomness
+from lightning_reg.callbacks.rehearsal import rehearsal
 from lightning_reg.errors import InputError, RegularizationWarning
-from lightning_reg.nn.batch_norm import recompute_statistics
+from lightning_reg.nn.batch_norm import fresh_statistics, training_layers
 
 
 class SWA(Averager):
@@ -41,19 +42,25 @@ class SWA(Averager):
         self.reset()
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(self.start, float):
-            require_length(trainer, "SWA with `start` as a share of the run")
         if math.isinf(trainer.num_training_batches) and (isinstance(self.lr, tuple) or trainer.max_steps > 0):
             raise InputError(
                 "SWA averages the ends of epochs, and this loader has no length. Set the Trainer's "
                 "limit_train_batches to the number of batches that should count as an epoch."
             )
         epochs = _epochs(trainer)
+        if isinstance(self.start, float) and math.isinf(epochs):
+            require_length(trainer, "SWA with `start` as a share of the run")
         self._first_epoch = int(self.start * epochs) if isinstance(self.start, float) else self.start
         if is_dev_run(trainer):
             return
         if self._first_epoch >= epochs:
             raise InputError(f"SWA would start at epoch {self.start}, but the last epoch is {math.ceil(epochs) - 1}.")
+        every = trainer.check_val_every_n_epoch
+        if self.keeper.restorer and every and math.isfinite(epochs) and epochs // every * every <= self._first_epoch:
+            raise InputError(
+                f"No validation follows SWA's start at epoch {self._first_epoch}, so EarlyStopping would throw the "
+                "average away. Lower `start` or check_val_every_n_epoch."
+            )
         if self._first_epoch + 1 >= epochs:
             self._warn(trainer, "SWA will average only the last epoch with itself. Lower `start`, or train longer.")
 
@@ -75,17 +82,28 @@ class SWA(Averager):
             self._refresh_batch_norm(trainer, pl_module)
 
     def _refresh_batch_norm(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        def step(batch: Any) -> None:
-            with trainer.precision_plugin.train_step_context():
-                pl_module.training_step(*step_arguments(pl_module.training_step, batch))
-
+        if not (layers := training_layers(pl_module)):
+            return
         owner, average = self.keeper.owner, self.running().weights
         batches = training_batches(trainer, int(min(self.batch_norm_batches, trainer.num_training_batches)))
-        with owner.shown(), muted(pl_module), borrowed_randomness(pl_module.device), torch.no_grad():
-            recompute_statistics(pl_module, batches, step)
+        with (
+            owner.shown(),
+            rehearsal(pl_module, RunningStage.TRAINING),
+            fresh_statistics(layers),
+            torch.compiler.set_stance("force_eager"),
+            torch.set_grad_enabled(not pl_module.automatic_optimization),  # a manual step may take gradients itself
+        ):
+            for batch_idx, batch in enumerate(batches):
+                for regularizer in self.keeper.regularizers:
+                    regularizer.soften(batch)
+                pl_module.on_train_batch_start(batch, batch_idx)
+                with trainer.precision_plugin.train_step_context():
+                    pl_module.training_step(*step_arguments(pl_module.training_step, batch, batch_idx))
+            statistics = {id(buffer) for layer in layers for buffer in layer.buffers()}
             names = [name for name in owner.weights.buffer_names if name in average]
             for name, buffer in zip(names, owner.weights.tensors(names), strict=True):
-                average[name].copy_(buffer)
+                if id(buffer) in statistics:
+                    average[name].copy_(buffer)
 
     def is_waiting(self) -> bool:
         return not self.has_started()

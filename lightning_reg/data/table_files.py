@@ -181,7 +181,8 @@ def _as_text(value: Any) -> str:
     if value is None or str(value) in ("<NA>", "NaT"):
         return ""
     if isinstance(value, float):
-        return str(int(value)) if value.is_integer() else f"{value}0" if f"{value}"[-4:-3] == "." else f"{value}"
+        text = str(int(value)) if value.is_integer() else str(value)
+        return f"{text}0" if text[-4:-3] == "." and "e" not in text else text  # 1.234 could be read as 1234
     return value.isoformat() if isinstance(value, datetime) else str(value).strip()
 
 

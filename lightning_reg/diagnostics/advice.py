@@ -1,6 +1,7 @@
 """Reading the gap between clean training data and validation data."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -40,7 +41,8 @@ def advise(
         val_count: The number of validation samples, which says how large a gap chance alone can make.
     """
     if "acc" in train and "acc" in val:
-        train_error, val_error = 1 - train["acc"], 1 - val["acc"]
+        whole = 100 if max(train["acc"], val["acc"]) > 1 else 1  # some log a percentage
+        train_error, val_error = 1 - train["acc"] / whole, 1 - val["acc"] / whole
         noise = math.sqrt(val_error * (1 - val_error) / val_count)
         figures = f"the error is {train_error:.1%} on clean training data and {val_error:.1%} on validation data"
     else:
@@ -67,3 +69,8 @@ def advise(
     if gap > max(_WIDE_GAP * trivial_error, train_error / 3):
         return Advice("sound", f"{figures}. With {val_count} validation samples, that gap may be chance.")
     return Advice("sound", f"{figures}. The fit is good and the gap is small.")
+
+
+def higher_is_better(metric: str) -> bool:
+    """Judge a figure by the last word of its name."""
+    return re.split(r"[\W_]+", metric.lower())[-1] in ("acc", "accuracy", "auc", "auroc", "f1", "r2")

@@ -232,6 +232,10 @@ class LitModule(LightningModule):
         self._scheduler = LambdaLR(optimizer, self._rate_share)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}
 
+    def on_fit_start(self) -> None:
+        for metric in self.val_metrics.values():
+            metric.reset()  # type: ignore[operator]  # `validate` leaves inference tensors, which a fit cannot update
+
     def on_train_start(self) -> None:
         trainer = self.trainer
         wanted = self.hparams["bf16"] or (self._wants_bf16 and hardware.has_native_bf16(self.device))

@@ -1,6 +1,7 @@
 """Dropping residual blocks for some samples, without computing them for those samples."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     """Return the innermost modules that have timm's slot for dropping a branch, in order."""
 
     def has_slot(layer: nn.Module) -> bool:
-        return getattr(layer, "has_skip", True) and bool(_slots(layer))
+        return getattr(layer, "has_skip", True) and bool(_slots(layer) or _last_norm(layer))
 
     candidates = [layer for layer in module.modules() if has_slot(layer)]
     return [layer for layer in candidates if sum(map(has_slot, layer.modules())) == 1]
@@ -55,11 +56,11 @@ class DroppedBlock:
         self.rate = 0.0
         # A compiled graph would be rebuilt for each new number, so it reads this instead.
         self.keep_probability = torch.ones((), device=next(block.parameters(), torch.empty(0)).device)
-        self.has_slots = bool(_slots(block))
+        self.has_slots = bool(_slots(block) or _last_norm(block))
         projects = (getattr(block, name, None) for name in ("downsample", "shortcut"))
         self.changes_shape = any(isinstance(p, nn.Module) and not isinstance(p, nn.Identity) for p in projects)
         # A single branch may be followed by an activation, as in ResNet, so it is scaled inside the block.
-        self._scales_inside = _slots(block) == ["drop_path"]
+        self._scales_inside = _slots(block) == ["drop_path"] or _last_norm(block) is not None
         self._forward: Callable[..., Any] = block.forward
         self._scale = _BranchScale()
         for layer in block.modules():
@@ -67,7 +68,15 @@ class DroppedBlock:
                 overrides.set(layer, "p", 0.0)
         for slot in _slots(block):
             overrides.set(block, slot, self._scale)
-        overrides.set(block, "forward", self.forward)
+        if norm := _last_norm(block):
+            overrides.set(norm, "forward", partial(_then, norm.forward, self._scale))
+        forward: Callable[..., Any] = self.forward
+        if (
+            isinstance(block, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
+            and not block.self_attn.batch_first
+        ):
+            self._forward, forward = partial(_transposed, self._forward), partial(_transposed, forward)
+        overrides.set(block, "forward", forward)
 
     def set_rate(self, rate: float) -> None:
         if rate != self.rate:
@@ -121,6 +130,20 @@ class DroppedBlock:
 def _slots(block: nn.Module) -> list[str]:
     present = [slot for slot in _SLOTS if hasattr(block, slot)]
     return [slot for slot in present if isinstance(getattr(block, slot), nn.Module | None)]
+
+
+def _last_norm(block: nn.Module) -> nn.Module | None:
+    """Return where the branch of one of torchvision's ResNet blocks ends. They have no slot."""
+    is_theirs = any(kind.__module__ == "torchvision.models.resnet" for kind in type(block).__mro__)
+    return getattr(block, "bn3", getattr(block, "bn2", None)) if is_theirs else None
+
+
+def _then(first: Callable[[Tensor], Tensor], second: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return second(first(x))
+
+
+def _transposed(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return forward(x.transpose(0, 1), *args, **kwargs).transpose(0, 1)
 
 
 def _per_sample(factors: Tensor, like: Tensor) -> Tensor:

@@ -58,7 +58,12 @@ class ModuleWeights:
     def tensors(self, names: Iterable[str]) -> list[Tensor]:
         """Return the module's own tensors, not copies."""
         self.reshard()
-        tensors = [registry[key] for registry, key in map(self._places.__getitem__, names)]
+        try:
+            tensors = [registry[key] for registry, key in map(self._places.__getitem__, names)]
+        except KeyError as key:
+            raise InputError(
+                f"The module lost a parameter {key} during the fit. Prune or reparametrise before it."
+            ) from None
         return list(map(sharding.local, tensors)) if self._sharded_modules else tensors
 
     def copy(self, device: str | None = None) -> Weights:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_reg.diagnostics.advice import higher_is_better
 from lightning_reg.errors import InputError
 from lightning_reg.runs.recipe import Recipe
-from lightning_reg.studies.metrics import check_metric, higher_is_better
+from lightning_reg.studies.metrics import check_metric
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult
 from lightning_reg.studies.trial import Trial
 

@@ -4,10 +4,6 @@ from lightning_reg.errors import InputError, suggest
 from lightning_reg.studies.trial import Scores
 
 
-def higher_is_better(metric: str) -> bool:
-    return any(word in metric for word in ("acc", "auc", "f1", "r2"))
-
-
 def check_metric(metric: str, scores: Scores) -> None:
     if metric not in scores:
         known = (name for name in scores if name.startswith(("val_", "test_")) and not name.endswith("samples"))

@@ -9,8 +9,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_reg.diagnostics.advice import higher_is_better
 from lightning_reg.studies.grids import Grid, with_values
-from lightning_reg.studies.metrics import higher_is_better
 from lightning_reg.studies.study import Study
 from lightning_reg.studies.trial import Pruned, Scores, Trial
 

@@ -24,6 +24,8 @@ from lightning_reg.studies.trial import Scores, Trial, quiet, run_trial
 
 RecipeLike = str | Path | Mapping[str, Any] | Recipe
 
+_MOST_PROCESSES = 8  # each holds torch and the data
+
 
 @dataclass
 class StudyResult:
@@ -67,7 +69,7 @@ class Study:
         self._out = out or recipe.get("out") or recipe.get("resume")
         self.experiment: Experiment = RecipeExperiment() if module is None else OwnExperiment(module, data)
         self._gpus = torch.cuda.device_count() if recipe.get("trainer.accelerator") != "cpu" else 0
-        self.jobs = jobs or self._gpus or joblib.cpu_count()
+        self.jobs = jobs or self._gpus or min(_MOST_PROCESSES, joblib.cpu_count())
         self._id = uuid.uuid4().hex
         self.failures: list[str] = []
 
@@ -117,7 +119,7 @@ class Study:
     def side_by_side(self, function: Callable[[Any, int], Any], items: Sequence[Any]) -> list[Any]:
         if not items:
             return []
-        # One thread each even for a lone trial, so that a result does not depend on what ran beside it.
+        # The same threads even for a lone trial, so that a result does not depend on what ran beside it.
         with joblib.parallel_config("loky", inner_max_num_threads=max(1, joblib.cpu_count() // self.jobs)):
             calls = (joblib.delayed(function)(item, slot) for slot, item in enumerate(items))
             results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)

@@ -219,6 +219,54 @@ def test_swa_is_scored_with_fresh_statistics_of_the_inputs_that_the_net_really_g
     assert module.steps_finished == 16
 
 
+def test_swa_follows_a_manual_step_with_two_passes_and_a_hook_that_changes_the_batch():
+    class TwoViews(TwoOptimizers):
+        def on_train_batch_start(self, batch, batch_idx):
+            batch[0] = batch[0] / 10
+
+        def training_step(self, batch, batch_idx):
+            for optimizer, scale in zip(self.optimizers(), (1, 5), strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(F.cross_entropy(self(batch[0] * scale), batch[1]))
+                optimizer.step()
+
+    options = {"make": TwoViews, "data": lambda: loaders(shuffle=False)}
+    module, history = fit_recorded([reg.SWA(0.5)], **options)
+    assert_same(history, fit_recorded([], **options)[1])
+    expected = net()
+    expected.load_state_dict(module.net.state_dict())
+    update_bn([x / 10 * scale for x, _ in loaders(shuffle=False)[0] for scale in (1, 5)], expected)
+    torch.testing.assert_close(module.net[1].branch[1].running_var, expected[1].branch[1].running_var)
+
+
+def test_an_optimizer_made_during_the_fit_is_followed():
+    class Unfreezing(Toy):
+        def on_train_epoch_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    module, history = fit_recorded([reg.EMA(0.9, warmup=False)], make=Unfreezing)
+    assert_same(module, moving_average(history, [0.9] * 16), **CLOSE)
+
+
+@pytest.mark.parametrize("interval", [1.0, 0.5])
+def test_a_buffer_that_validation_writes_is_kept(interval):
+    class Tuning(Toy):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("threshold", torch.zeros(()))
+
+        def on_validation_epoch_end(self):
+            self.threshold.fill_(self.global_step)
+
+    module, _ = fit([reg.EMA(), save_all()], make=Tuning, val_check_interval=interval)
+    checkpoint = torch.load("checkpoints/step=8.ckpt")
+    assert (
+        module.threshold,
+        checkpoint["state_dict"]["threshold"],
+        checkpoint["lightning_reg"]["live_weights"]["threshold"],
+    ) == (16, 8, 8)
+
+
 def test_swa_leaves_training_itself_alone():
     assert_same(fit_recorded([reg.SWA(0.25)])[1], fit_recorded([])[1])
 
@@ -257,6 +305,8 @@ def test_swa_says_when_it_cannot_act():
         fit([reg.SWA(4)])
     with pytest.raises(reg.InputError, match="needs the length of the run"):
         fit([reg.SWA()], max_epochs=-1)
+    with pytest.raises(reg.InputError, match="would throw the average away"):
+        fit([reg.SWA(), reg.EarlyStopping()], max_epochs=8, check_val_every_n_epoch=5)
     with pytest.warns(reg.RegularizationWarning, match="only the last epoch"):
         fit([reg.SWA(3)])
     with pytest.warns(reg.RegularizationWarning, match="averaged nothing"):

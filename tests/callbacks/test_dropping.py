@@ -5,6 +5,7 @@ import lightning as L
 import pytest
 import timm
 import torch
+import torchvision
 from torch import nn
 
 import lightning_reg as reg
@@ -241,3 +242,30 @@ def test_ghost_batch_norm_is_batch_norm_on_each_chunk(batch_size, chunks):
     reference = nn.BatchNorm1d(8)
     torch.testing.assert_close(y, torch.cat([reference(chunk) for chunk in x.split(chunks)]))
     torch.testing.assert_close(module.net[1].branch[1].running_var, reference.running_var)
+
+
+def test_dropout_beside_a_batch_norm_is_not_pointed_out(recwarn):
+    class Parallel(Toy):
+        def forward(self, x):
+            return self.net(x) + self.net(-x)
+
+    fit([reg.EMA()], make=Parallel)
+    assert not [warning for warning in recwarn if warning.category is reg.RegularizationWarning]
+
+
+def test_torchvisions_resnet_blocks_are_found_and_scaled_ahead_of_their_activation():
+    net, lowest = torchvision.models.resnet.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, num_classes=3), []
+    net.layer1[0].register_forward_hook(lambda _, __, y: lowest.append(y.min()))
+    net.layer1[0].conv1.register_forward_hook(lambda _, __, y: lowest.append(len(y)))
+    fit_net([reg.StochasticDepth(0.99)], net)
+    assert lowest == [6, 0]
+
+
+def test_a_time_first_transformer_layer_drops_samples():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, dropout=0), torch.randn(5, 4, 8)
+    whole = layer(x)
+    DroppedBlock(layer, Overrides()).set_rate(0.5)
+    outputs = layer(x)
+    kept = (outputs != x).flatten(2).any(2).all(0)
+    assert kept.sum() == 2
+    torch.testing.assert_close(outputs[:, kept], (2 * whole - x)[:, kept])

@@ -127,3 +127,9 @@ def test_stops_where_lightnings_own_does(losses, arguments, options):
         )
         outcomes.append((fitted.global_step, stopper.stopped_epoch, stopper.stopping_reason, float(stopper.best_score)))
     assert outcomes[0] == outcomes[1]
+
+
+def test_the_worst_accuracy_is_never_restored():
+    with pytest.raises(reg.InputError, match="worst val_acc"):
+        reg.EarlyStopping("val_acc")
+    assert reg.recommended(monitor="val_acc")[1].mode == "max"

@@ -1,10 +1,14 @@
+from collections import deque
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from timm.utils import AverageMeter
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 from torchmetrics.functional.classification import multiclass_calibration_error
 
@@ -114,3 +118,57 @@ def test_a_loss_that_is_still_falling_asks_for_a_longer_run():
 def test_without_validation_it_is_refused():
     with pytest.raises(reg.InputError, match="no validation"):
         fit([reg.OverfitMonitor()], limit_val_batches=0)
+
+
+def test_meters_and_nested_state_never_see_the_extra_batches():
+    class Metering(Toy):
+        def __init__(self):
+            super().__init__()
+            self.meter, self.metrics, self.nested = AverageMeter(), {"val": MeanMetric()}, [[], deque(), np.zeros(1)]
+
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            self.meter.update(1)
+            self.metrics["val"].update(1)
+            self.nested[0].append(1)
+            self.nested[1].append(1)
+            self.nested[2] += 1
+
+    module, _ = fit([reg.OverfitMonitor(every_n_checks=1)], make=Metering)
+    assert {module.meter.count, module.metrics["val"].update_count, *map(sum, module.nested)} == {10}
+
+
+def test_augmentation_that_asks_the_trainer_stays_off_and_percentages_are_understood():
+    class Asking(Toy):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [batch[0] + self.trainer.training * torch.randn_like(batch[0]), batch[1]]
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
+            self.log("val_accuracy", 100 * (self(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    monitor = reg.OverfitMonitor()
+    module, _ = fit([monitor], make=Asking)
+    assert monitor.scores["clean_train_loss"] == pytest.approx(clean_loss(module), abs=1e-6)
+    assert f"{1 - monitor.scores['clean_train_acc'] / 100:.1%}" in monitor.advice.reason
+
+
+class LogsAtTheEnd(Toy):
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def on_validation_epoch_end(self):
+        self.log("val_loss", 1.0)
+
+
+class NeedsOtherBatches(Toy):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step([batch[0].view(20, 6), batch[1]], batch_idx)
+
+
+@pytest.mark.parametrize("make", [LogsAtTheEnd, NeedsOtherBatches])
+def test_a_module_that_cannot_be_scored_trains_on_with_one_warning(make):
+    with pytest.warns(reg.RegularizationWarning, match="cannot measure the gap") as caught:
+        module, _ = fit([reg.OverfitMonitor(every_n_checks=1)], make=make)
+    assert sum(warning.category is reg.RegularizationWarning for warning in caught) == 1
+    assert_same(module, fit(make=make)[0])

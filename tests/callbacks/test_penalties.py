@@ -200,3 +200,11 @@ def test_sam_steps_along_the_gradient_from_uphill(accumulate):
             step[name] = step[name] + gradient / accumulate
     expected = {name: weight - 0.1 * step[name] for name, weight in start.items()} | dict(net.named_buffers())
     assert_same(module.net, expected, rtol=0, atol=1e-6)
+
+
+def test_sams_second_pass_gets_the_batch_as_the_first_did():
+    class Consuming(Toy):
+        def training_step(self, batch, batch_idx):
+            return super().training_step([batch.pop(0).mul_(4) / 4, batch.pop()], batch_idx)
+
+    assert_same(fit([reg.SAM()], make=Consuming)[0], fit([reg.SAM()])[0])

@@ -228,3 +228,10 @@ def test_bf16_is_left_off_where_torchs_gradients_would_be_wrong(size, dtype):
     module.model.conv1.register_forward_hook(lambda layer, x, y: seen.append(y.dtype) if layer.training else None)
     fit(make=lambda: module, data=lambda: reg.ImageDataModule(image_folder("photos"), size), max_epochs=1)
     assert seen == [dtype]
+
+
+def test_a_fit_may_follow_a_validation():
+    module, trainer = classifier(), toys.trainer()
+    before = trainer.validate(module, toys.loaders()[1], verbose=False)[0]["val_loss"]
+    trainer.fit(module, *toys.loaders())
+    assert trainer.callback_metrics["val_loss"] < before

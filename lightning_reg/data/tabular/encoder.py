@@ -62,6 +62,11 @@ class TabularEncoder(Encoder):
         one_hot = [f"{name} = {value or 'missing'}" for name, values in self.categories.items() for value in values]
         return [*names, *(f"{names[place]} is missing" for place in self.flagged), *one_hot]
 
+    @property
+    def scales(self) -> np.ndarray:
+        """1/std, and 0 for a column that was constant: the model has learnt nothing about it."""
+        return np.array([1 / std if std else 0.0 for std in self.std])
+
     def continuous(self, table: Table) -> np.ndarray:
         """Return the numbers and the parts of the dates as they are, with NaN for missing ones."""
         columns = [as_numbers(table, name, self.decimal) for name in self.numbers]
@@ -87,12 +92,11 @@ class TabularEncoder(Encoder):
         for place, column in enumerate(continuous.T):
             values = column[~np.isnan(column)] if not np.isnan(column).all() else np.zeros(1)
             self.mean.append(float(values.mean()))
-            self.std.append(float(values.std()) if np.ptp(values) else np.inf)  # a constant says nothing, ever
-            values = (values - self.mean[-1]) / self.std[-1]
+            self.std.append(float(values.std()) if np.ptp(values) else 0.0)
+            values = (values - self.mean[-1]) * self.scales[-1]
             self.bin_edges.append(_bin_edges(values.astype(np.float32)))
             if np.isnan(column).any():
                 self.flagged.append(place)
-        self.std = [min(std, 1e300) for std in self.std]
         for name, cells in categorical.items():
             counts: Counter[str] = Counter()
             for cell, count in Counter(cells).items():
@@ -103,7 +107,7 @@ class TabularEncoder(Encoder):
     def features(self, continuous: np.ndarray, codes: np.ndarray) -> Tensor:
         one_hot = np.zeros((len(codes), 1 + sum(map(len, self.categories.values()))), np.float32)
         np.put_along_axis(one_hot, codes, 1, axis=1)  # −1 lands in the spare last column
-        standard = np.nan_to_num((continuous - self.mean) / self.std).clip(-_FURTHEST, _FURTHEST)
+        standard = np.nan_to_num((continuous - self.mean) * self.scales).clip(-_FURTHEST, _FURTHEST)
         parts = [standard, np.isnan(continuous[:, self.flagged]), one_hot[:, :-1]]
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 
@@ -134,7 +138,7 @@ class TabularEncoder(Encoder):
         count, names = len(self.mean), self.feature_names
         rows = []
         for row in x.double().numpy():
-            values = row[:count] * np.where(np.array(self.std) < 1e300, self.std, 0) + self.mean
+            values = row[:count] * self.std + self.mean
             cells = [f"{name} {value:.4g}" for name, value in zip(names, values, strict=False)][:8]
             shares = [(name, share) for name, share in zip(names[count:], row[count:], strict=True) if share > 0.005]
             rows.append(

@@ -123,7 +123,7 @@ class TabularDataModule(DataModule[TabularEncoder]):
         outputs = module(torch.cat([torch.zeros(1, count), torch.eye(count)]).to(module.device)).double().cpu().numpy()
         outputs = outputs[:, 1:] - outputs[:, :1] if self.num_classes == 2 else outputs
         slopes = outputs[1:] - outputs[0]
-        slopes[: len(encoder.std)] /= np.array(encoder.std)[:, None]
+        slopes[: len(encoder.std)] *= encoder.scales[:, None]
         intercepts = outputs[0] - encoder.mean @ slopes[: len(encoder.mean)]
         prefixes = [f"{name}: " for name in self.classes or ()] if self.num_classes > 2 else [""]
         return {
