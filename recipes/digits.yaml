@@ -11,4 +11,4 @@ regularize:
   label_smoothing: {epsilon: 0.1}
   ema: {decay: 0.999}
   early_stopping: {patience: 10}
-trainer: {max_epochs: 30}
+length: {epochs: 30}

@@ -61,7 +61,7 @@ def check_optimizers(trainer: Trainer, regularizers: Sequence[Regularizer]) -> N
         if 0 < shrinkage < _NEGLIGIBLE_SHRINKAGE and trainer.is_global_zero and not is_dev_run(trainer):
             warnings.warn(
                 f"Weight decay is too small to matter: over these {steps} steps it shrinks the weights by at most "
-                f"{100 * shrinkage:.2g}%. Raise it (0.05 to 0.5 is usual for AdamW), or set it to 0.",
+                f"{100 * shrinkage:.2g}%. Train longer, raise it (AdamW usually takes 0.05 to 0.5), or set it to 0.",
                 RegularizationWarning,
                 stacklevel=1,
             )

@@ -119,7 +119,10 @@ class DropoutSchedule(_ScheduledRate):
         names = matching(sites, self.include, "include") if sites and self.include else set(sites)
         names -= matching(sites, self.exclude, "exclude") if sites and self.exclude else set()
         if not names:
-            raise InputError("DropoutSchedule found no dropout to set. Add an `nn.Dropout` to the model.")
+            raise InputError(
+                "DropoutSchedule found no dropout to set. Give the model an `nn.Dropout`, or go without (in a "
+                "recipe, regularize.dropout=null)."
+            )
         self._sites = [sites[name] for name in names]
         self.dropout_rates = dict.fromkeys(sorted(names), self.rate)
         self._compiled = is_compiled(pl_module)

@@ -172,7 +172,7 @@ class DataModule(LightningDataModule, Generic[E]):
 
     def findings(self, module: Any) -> dict[str, Any]:
         """Return what was inferred from the data, for a run's summary."""
-        return {"task": "classification" if self.classes else "regression"}
+        return {"task": "classification", "classes": self.classes} if self.classes else {"task": "regression"}
 
     def stages(self, split: str) -> Stages:
         if split not in self._stages:
@@ -261,6 +261,13 @@ class DataModule(LightningDataModule, Generic[E]):
 
 
 def given_splits(train: Any, val: Any, test: Any) -> dict[str, Any]:
+    for argument, other in (("val_path", val), ("test_path", test)):
+        if (
+            isinstance(train, str | Path)
+            and isinstance(other, str | Path)
+            and Path(train).resolve() == Path(other).resolve()
+        ):
+            raise ArgumentError(argument, "is the training data. Leave it out, and a split is held out for you.")
     return {split: source for split, source in (("train", train), ("val", val), ("test", test)) if source is not None}
 
 

@@ -12,9 +12,10 @@ from lightning_reg.data.table_files import Table
 from lightning_reg.errors import InputError
 
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a"})
-_MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "#div/0!", "#value!"}
+MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "#div/0!", "#value!"}
 # A column with at least this share of numbers or dates is one, and its other cells are mistakes.
 _MOSTLY = 0.8
+_MANY_VALUES = 30
 
 _DECORATION = re.compile(r"[$€£¥₹%\s'’]")
 _UNIT = re.compile(r"(?<=\d)\s+[^\W\d][\w/²³]{0,5}$|(?<=\d)\s*(°[CF]?|[kcmµ]?[gm]|m?[ls])$")
@@ -43,7 +44,7 @@ _HAS_DATE_SHAPE = re.compile(r"(\d{1,4}[-/. ]\w{1,9}[-/. ]|[A-Za-z]{3,9} \d{1,2}
 
 
 def _present(cells: Sequence[str]) -> list[str]:
-    return [cell for cell in dict.fromkeys(cells) if cell.casefold() not in _MISSING_NUMBER]
+    return [cell for cell in dict.fromkeys(cells) if cell.casefold() not in MISSING_NUMBER]
 
 
 def _number(cell: str, point: str) -> float | None:
@@ -63,11 +64,13 @@ def _number(cell: str, point: str) -> float | None:
 def _mostly(cells: Sequence[str], test: Callable[[str], bool]) -> bool:
     """Whether most cells pass. One stray word among a few values that repeat often does not change that."""
     sample = list(
-        islice((cell for cell in cells[:: max(1, len(cells) // 2000)] if cell.casefold() not in _MISSING_NUMBER), 4000)
+        islice((cell for cell in cells[:: max(1, len(cells) // 2000)] if cell.casefold() not in MISSING_NUMBER), 4000)
     )
     sample = sample or _present(cells)
     passes = {cell: test(cell) for cell in set(sample)}
-    return bool(sample) and sum(map(passes.__getitem__, sample)) >= _MOSTLY * len(sample)
+    # Many different values that pass would each be a category of their own, and say nothing.
+    needed = _MOSTLY if sum(passes.values()) <= _MANY_VALUES else 1 - _MOSTLY
+    return bool(sample) and sum(map(passes.__getitem__, sample)) >= needed * len(sample)
 
 
 def holds_numbers(cells: Sequence[str]) -> bool:
@@ -90,12 +93,17 @@ def decimal_point(table: Table) -> str | None:
     return None
 
 
+def unit_of(cells: Sequence[str]) -> str:
+    first = next((cell for cell in cells if cell.casefold() not in MISSING_NUMBER), "")
+    return "%" if "%" in first else found[0].strip() if (found := _UNIT.search(first)) else ""
+
+
 def as_numbers(table: Table, column: str, decimal: str | None) -> np.ndarray:
     """Return a column as floats, with NaN for missing values. `decimal` settles what the table itself does not."""
     cells = table.column(column)
     present = _present(cells)
     # A unit is dropped where every cell has the same one. With several, the odd cell is reported.
-    unit = found[0].strip() if present and (found := _UNIT.search(present[0])) else ""
+    unit = unit_of(present).replace("%", "")
     bare = [cell.removesuffix(unit) if cell.endswith(unit) else "" for cell in present]
     readings = {".": [_number(cell, ".") for cell in bare]}
     if any("," in cell or "." in cell for cell in present):
@@ -105,7 +113,7 @@ def as_numbers(table: Table, column: str, decimal: str | None) -> np.ndarray:
         cell = present[min(readings.values(), key=lambda values: values.count(None)).index(None)]
         raise InputError(
             f"{table.where(cells.index(cell), column)}: {cell!r} is not a number like the others. "
-            "Mend it, or list the column in data.categorical."
+            "Mend it, or for training list a feature in data.categorical or data.drop."
         )
     point = next(iter(complete))
     if len(complete) == 2 and complete["."] != complete[","]:

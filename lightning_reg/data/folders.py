@@ -119,7 +119,7 @@ def _split_folders(root: Path, suffixes: Collection[str]) -> dict[str, Path]:
     named: dict[str, Path] = {}
     others = []
     for folder in _subfolders(root):
-        split = _SPLIT_NAMES.get(folder.name.lower())
+        split = _split_named_by(folder)
         if split in named:
             raise InputError(f"Both {str(named[split])!r} and {str(folder)!r} name the same split. Keep one.")
         if split:
@@ -133,6 +133,13 @@ def _split_folders(root: Path, suffixes: Collection[str]) -> dict[str, Path]:
     if others:
         raise InputError(f"{str(others[0])!r} lies beside {named['train'].name}/, but is not val/ or test/. Move it.")
     return {split: named[split] for split in ("train", "val", "test") if split in named}
+
+
+def _split_named_by(folder: Path) -> str | None:
+    """Take `seg_train` and `Test_Set` too, but not a class such as `test tube`, which holds files."""
+    words = re.split("[^a-z]+", folder.name.lower())
+    splits = {_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 and (len(words) == 1 or len(_subfolders(folder)) > 1) else None
 
 
 def _class_files(folder: Path, suffixes: Collection[str], split: str) -> dict[str, list[str]]:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from lightning_reg.data.cells import MISSING, as_numbers, holds_numbers
+from lightning_reg.data.cells import MISSING, MISSING_NUMBER, as_numbers, holds_numbers
 from lightning_reg.data.splits import Index, consecutive_rows
 from lightning_reg.data.table_files import Table, plain
 from lightning_reg.errors import ArgumentError, InputError, suggest
@@ -43,6 +43,10 @@ def label_tables(
         values = np.concatenate([as_numbers(table, target, decimal) for table in tables.values()])
         if not np.isfinite(values).all():
             raise ArgumentError("target", f"{target!r} has values that are not finite numbers.")
+        if np.abs(values.astype(np.float32) - values).max() > 1e-3 * values.std() > 0:
+            raise ArgumentError(
+                "target", f"{target!r} varies too little around {values.mean():.6g} for float32. Subtract that from it."
+            )
         return Labelled(tables, Index(values.astype(np.float32)[:, None], None, rows), reason)
 
     spellings: dict[str, str] = {}
@@ -54,6 +58,10 @@ def label_tables(
             f"{spellings[key]!r} and {spellings[key[:-1]]!r} may be one class. Rename one, here or in the file.",
         )
     numeric = all(key.lstrip("-").isdecimal() for key in spellings)
+    if not numeric and len(spellings) > _MOST_INTEGER_CLASSES and holds_numbers(list(spellings.values())):
+        raise ArgumentError(
+            "task", f"{target!r} holds {len(spellings)} different decimal numbers. Set it to regression."
+        )
     keys = sorted(spellings, key=int if numeric else str)
     if not 2 <= len(keys) <= max(20, 0.9 * len(tables["train"])):
         raise ArgumentError(
@@ -88,7 +96,8 @@ def _with_target(table: Table, target: str, renamed: Mapping[str, str]) -> Table
             f"{table.where(len(above), name)}: {last!r} marks a row of totals, which is not a sample. Remove it."
         )
     cells = table.column(target)
-    kept = [row for row, cell in enumerate(cells) if cell in renamed or cell.casefold() not in MISSING]
+    gaps = MISSING_NUMBER if holds_numbers(cells) else MISSING
+    kept = [row for row, cell in enumerate(cells) if cell in renamed or cell.casefold() not in gaps]
     if not kept:
         raise ArgumentError("target", f"{target!r} has no value in any row of {table.name}.")
     if len(kept) < len(cells):

@@ -1,5 +1,6 @@
 """Seeded, stratified splits that keep groups together."""
 
+import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,6 +55,12 @@ def make_splits(
     elif "val" not in splits:
         pool, splits["val"] = _hold_out(index, pool, val_fraction, val_rng)
     splits["train"] = pool
+    for name in index.given.keys() - {"train"} if index.groups is not None else ():
+        if (share := np.isin(index.groups[splits[name]], index.groups[pool]).mean()) > 0.5:  # type: ignore[index]
+            warnings.warn(
+                f"{share:.0%} of the {name} split repeats training rows or groups, so its figures flatter.",
+                stacklevel=1,
+            )
     for name in ("train", "val", "test") if test_fraction else ("train", "val"):
         if len(splits[name]) < (2 if name == "train" else 1):
             unit = "groups" if index.groups is not None else "samples"

@@ -3,6 +3,7 @@
 import csv
 import json
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -39,7 +40,8 @@ class Table:
     def spelling(self, name: str) -> str:
         found = [name] if name in self.columns else [own for own in self.columns if plain(own) == plain(name)]
         if not found:
-            raise InputError(f"{self.name} has no column {name!r}. {suggest(name, self.columns)}")
+            hint = f"Several are written [{name}]." if "," in name else suggest(name, self.columns)
+            raise InputError(f"{self.name} has no column {name!r}. {hint}")
         return found[0]
 
     def where(self, row: int, column: str) -> str:
@@ -198,14 +200,12 @@ def _below_header(
         except InputError as error:  # perhaps just the wrong delimiter; if not, it is raised in its turn
             rows = _raising(error)
             errors.append(error)
+        widths = Counter(len(cells) for _, cells in top)
         for place, (_, cells) in enumerate(top):
-            matches = len(sought & set(map(plain, cells)))
-            width = sum(map(bool, cells))
-            fit = (
-                (len(cells) == len(header), 0)
-                if header
-                else (matches, width if matches else min(width, len(top[0][1])))
-            )
+            found = len(cells) == len(header) if header else len(sought & set(map(plain, cells)))
+            # Of rows with the names, the header is the fullest; of delimiters, the one that gives even rows.
+            fullness = sum(map(bool, cells)) if found and not header else 0
+            fit = (found, fullness, widths[len(cells)] if found else widths[len(cells)] * (len(cells) > 1))
             candidates.append((fit, -place, cells, top, rows))
     if not candidates:
         raise errors[0] if errors else InputError(f"{label} is empty.")

@@ -43,6 +43,7 @@ def advise(
     if "acc" in train and "acc" in val:
         whole = 100 if max(train["acc"], val["acc"]) > 1 else 1  # some log a percentage
         train_error, val_error = 1 - train["acc"] / whole, 1 - val["acc"] / whole
+        trivial_error = max(trivial_error, 0.1)  # where one class is nearly all, a few errors are no poor fit
         noise = math.sqrt(val_error * (1 - val_error) / val_count)
         figures = f"the error is {train_error:.1%} on clean training data and {val_error:.1%} on validation data"
     else:
@@ -63,7 +64,7 @@ def advise(
     if train_error > _POOR_FIT * trivial_error:
         return Advice(
             "regularise less",
-            f"{figures}. The model does not fit even its training data: weaken the regularisers, enlarge it or "
+            f"{figures}. The model does not fit even its training data: weaken any regularisers, enlarge it or "
             "train it longer. If none of that helps, what is left is noise in the data.",
         )
     if gap > max(_WIDE_GAP * trivial_error, train_error / 3):

@@ -42,7 +42,8 @@ def create_model(name: str, num_outputs: int, pretrained: bool, arguments: dict[
     try:
         return timm.create_model(name, pretrained=pretrained, num_classes=num_outputs, **arguments)
     except (TypeError, RuntimeError, OSError) as error:
-        raise ArgumentError("name", f"timm could not make {name!r}: {str(error).splitlines()[0]}") from error
+        hint = ". In a recipe, put model=null first to drop another net's settings." * isinstance(error, TypeError)
+        raise ArgumentError("name", f"timm could not make {name!r}: {str(error).splitlines()[0]}{hint}") from error
 
 
 def _taken_by(net: type, name: str, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class LitModule(LightningModule):
     def _finish_init(self, **settings: Any) -> None:
         self.save_hyperparameters(self._settings | settings)
         self.val_metrics = nn.ModuleDict(self._all_metrics())
-        self.test_metrics = nn.ModuleDict(self._all_metrics())
+        self.test_metrics = nn.ModuleDict(self._all_metrics(for_test=True))
 
     def _training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
@@ -127,8 +127,10 @@ class LitModule(LightningModule):
         """Add a batch to the metrics, "loss" among them."""
         raise NotImplementedError
 
-    def _all_metrics(self) -> Metrics:
-        return {"loss": Mean(), **self._metrics()}
+    def _all_metrics(self, for_test: bool = False) -> Metrics:
+        metrics = {"loss": Mean(), **self._metrics()}
+        # That one would choose its temperature on the test split.
+        return {name: metric for name, metric in metrics.items() if not (for_test and name == "loss_calibrated")}
 
     def forward(self, x: Tensor) -> Tensor:
         compiled = vars(self).get("_compiled")

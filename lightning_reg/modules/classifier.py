@@ -21,7 +21,7 @@ from lightning_reg.modules.metrics import BalancedAccuracy, CalibratedLoss
 class LitClassifier(LitModule):
     """Trains any net that maps a batch to logits, on hard or soft labels.
 
-    It logs `train_loss`, and `loss`, `loss_calibrated`, `acc`, `balanced_acc` and `ece` for validation and test.
+    It logs `train_loss`, and `loss`, `acc`, `balanced_acc` and `ece` for validation and test, and `val_loss_calibrated`.
     Those losses are never smoothed or weighted.
 
     Args:
@@ -103,11 +103,15 @@ class LitClassifier(LitModule):
         }
 
     def _update(self, metrics: Any, outputs: Tensor, targets: Tensor) -> None:
-        if outputs.shape[1] != self.num_classes:
-            raise ArgumentError("num_classes", f"is {self.num_classes}, but the model gives {outputs.shape[1]} logits.")
+        if outputs.shape[1] != self.num_classes or outputs.ndim != targets.ndim + (not targets.is_floating_point()):
+            raise ArgumentError(
+                "num_classes",
+                f"there are {self.num_classes} classes, but the net gives outputs of shape {tuple(outputs.shape)}.",
+            )
         labels = hard_labels(targets).long()
         metrics["loss"].update(cross_entropy(outputs, targets), (labels != IGNORE_INDEX).sum())
         for name in ("acc", "balanced_acc"):
             metrics[name].update(outputs.argmax(dim=1), labels)
-        metrics["loss_calibrated"].update(outputs, labels)
+        if "loss_calibrated" in metrics:
+            metrics["loss_calibrated"].update(outputs, labels)
         metrics["ece"].update(F.softmax(outputs, dim=1), labels)

@@ -28,7 +28,7 @@ def is_right_in_bf16(model: nn.Module, x: Tensor) -> bool:
     strided = [m for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd) and max(m.stride) > 1]
     if not x.is_cpu or not strided:
         return True
-    too_small = []
+    too_small: list[bool] = []
 
     def check(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         sides = zip(inputs[0].shape[2:], layer.kernel_size, layer.stride, strict=True)

@@ -21,7 +21,6 @@ from lightning_reg.data.base import DataModule, Seed
 from lightning_reg.errors import ArgumentError, InputError, suggest
 from lightning_reg.models.create import BUNDLED, HUGGING_FACE
 from lightning_reg.modules.base import LitModule
-from lightning_reg.nn.overrides import evaluation_mode
 from lightning_reg.runs import entries
 from lightning_reg.runs.recipe import Recipe, without_nulls
 
@@ -36,7 +35,15 @@ _SECTIONS = ("data", "model", "optimizer", "regularize", "length", "trainer", "m
 _OPTIMIZER_KEYS = ("name", "lr", "momentum", "schedule", "warmup", "decay_include", "decay_exclude")
 _MODULE_KEYS = ("pretrained", "class_weights", "bf16", "channels_last", "compile")
 # A run provides these itself.
-_RESERVED_TRAINER_KEYS = {"callbacks", "logger", "default_root_dir", "enable_checkpointing", "barebones", "plugins"}
+_RESERVED_TRAINER_KEYS = {
+    "callbacks",
+    "logger",
+    "default_root_dir",
+    "enable_checkpointing",
+    "barebones",
+    "plugins",
+    "overfit_batches",
+}
 
 
 class Length:
@@ -129,20 +136,23 @@ def build_module(recipe: Recipe, data: DataModule[Any]) -> LitModule:
         task, outputs = "LitLanguageModel", data.encoder.vocab_size
     else:
         task, outputs = ("LitClassifier", data.num_classes) if data.classes else ("LitRegressor", 1)
-    if task == "LitRegressor":
-        del shared["label_smoothing"]  # the generic recipe has it, in case the target is a class
+    if task == "LitRegressor" and shared.pop("label_smoothing"):
+        raise recipe.error("regularize.label_smoothing", "cannot act on a target that is a number. Set it to null.")
+    if "class_weights" in shared and task != "LitClassifier":
+        raise recipe.error("model.class_weights", "is for classification.")
+    if recipe.get("regularize.dropout") and (own := {"dropout", "drop_rate"} & settings.keys()):
+        raise recipe.error(f"model.{own.pop()}", "would be overridden. Set regularize.dropout.rate instead.")
     sources = {key: f"optimizer.{key}" for key in _OPTIMIZER_KEYS[1:]} | {
         "optimizer": "optimizer.name",
         "model": "model.name",
         "weight_decay": "regularize.weight_decay",
         "label_smoothing": "regularize.label_smoothing.epsilon",
     }
-    with recipe.blame("model", sources):
+    with recipe.blame("model", {key: source for key, source in sources.items() if key not in settings}):
         name = settings.pop("name", None)
         if not isinstance(name, str):
             raise ArgumentError("name", f"is needed: one of timm's models, an import path, or {', '.join(BUNDLED)}.")
         module_class = resolve_name(f"lightning_reg:{task}")
-        check_names(module_class, shared)
         if not is_import_path(name):
             return module_class(name, outputs, model_args=data.model_args | settings, **shared)
         supplied = {"num_classes": outputs, "num_outputs": outputs, **data.model_args}
@@ -168,23 +178,28 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> 
     rows = data.splits["train"][:2]
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         try:
-            x, _ = stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows]))
+            x, y = stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows]))
         except (ValueError, TypeError) as error:
             if type(error) is InputError:  # about a file, not about a transform
                 raise
             raise recipe.error("regularize", str(error)) from None
         try:
-            with evaluation_mode(module):
-                module(x)
-        except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+            module.score(module.outputs([(x, y)]))
+        except ArgumentError as error:
+            raise recipe.error(f"model.{error.name}", error.problem) from None
+        except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
             cause = str(error).partition("\n")[0]
-            raise recipe.error("model.name", f"cannot take a batch of shape {tuple(x.shape)}: {cause}") from None
+            raise recipe.error(
+                "model.name", f"does not fit this data, whose batches have the shape {tuple(x.shape)}: {cause}"
+            ) from None
 
 
 def trainer_settings(recipe: Recipe) -> dict[str, Any]:
     settings = recipe.section("trainer")
     with recipe.blame("trainer"):
-        check_names(None, settings, parameters_of(Trainer).keys() - _RESERVED_TRAINER_KEYS)
+        for name in _RESERVED_TRAINER_KEYS & settings.keys():
+            raise ArgumentError(name, "cannot be set in a recipe. Use our module and data under your own Trainer.")
+        check_names(None, settings, parameters_of(Trainer).keys())
         settings = without_nulls(settings)
         for name, value in settings.items():
             check_argument(Trainer.__init__, name, value)

@@ -35,4 +35,5 @@ def evaluate(module: LitModule, data: DataModule[Any], calibrate: bool, test: bo
             before = {f"{name}_uncalibrated": scores[name] for name in ("loss", "ece")}
             scores = module.score([(module.calibrated(pairs[0][0]), pairs[0][1])]) | before
         result.scores |= {f"{split}_{name}": value for name, value in scores.items()}
+    result.scores.pop("test_loss_calibrated", None)  # its temperature would be chosen on the test split
     return result

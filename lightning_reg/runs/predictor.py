@@ -141,7 +141,7 @@ class Predictor:
         path = Path(out).expanduser()
         if isinstance(inputs, str | Path) and path.exists() and Path(inputs).exists() and path.samefile(inputs):
             raise InputError(f"{str(out)!r} is the input. Write the predictions to another file.")
-        if path.is_dir() or path.suffix in (".ckpt", ".safetensors", ".json", ".yaml"):
+        if path.is_dir() or path.suffix.lower() not in (".csv", ".txt", ""):
             raise InputError(f"The predictions go into a CSV file, not into {str(out)!r}.")
         path.parent.mkdir(parents=True, exist_ok=True)
         count = 0

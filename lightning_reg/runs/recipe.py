@@ -78,7 +78,7 @@ class Recipe:
     def section(self, key: str) -> Tree:
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise self.error(key, f"should be a mapping of settings, got {value!r}.")
+            raise self.error(key, f"should be a mapping of settings, or null to remove it; got {value!r}.")
         return dict(value)
 
     def error(self, key: str, problem: str) -> InputError:

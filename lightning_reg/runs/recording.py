@@ -69,14 +69,16 @@ class History(Checkpoint):
             self._sum_up(trainer)
 
     def _sum_up(self, trainer: Trainer) -> None:
-        best = self._keeper.restorer and self._keeper.restorer.best
+        stopper = self._keeper.restorer
+        best = stopper and stopper.best
         chosen = asdict(best) if best else self._latest
         self.outcome = {
             "best_epoch": chosen["epoch"],
             "best_step": chosen["step"],
             "weights": chosen["source"],
-            "chosen_by": self._keeper.restorer.monitor if best and self._keeper.restorer else None,
+            "chosen_by": stopper.monitor if best and stopper else None,
             "epochs": self._latest["epoch"] + 1,
+            "stopped_early": bool(stopper and stopper.stopping_reason.value and not self.diverged),
             "diverged": self.diverged,
             "fit_seconds": self._seconds(),
         }

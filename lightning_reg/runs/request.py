@@ -46,7 +46,7 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
     recipe.name = manifest["name"]
     for key in _FIXED_ON_RESUME:
         if _fixed_part(recipe.get(key)) != _fixed_part(stored.get(key)):
-            raise recipe.error(key, f"was {stored.get(key)!r}, and cannot change when a run is resumed.")
+            raise recipe.error(key, f"was {stored.get(key, 'the default')}, and cannot change when a run is resumed.")
     return Request(recipe, [*manifest["overrides"], *changes], None, folder)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lightning_reg.errors import InputError, RunError
 from lightning_reg.files import replacing, write_text
@@ -84,12 +84,12 @@ def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | N
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
     except SystemExit as stop:  # how Lightning ends on Ctrl-C and SIGTERM
         raise RunError(f"Stopped. {resume}", 143 if isinstance(stop, SIGTERMException) else 130) from None
-    except InputError as error:
-        if trainer.global_step == 0 and not checkpoint:
-            folder.discard_if_unused()
-            raise
-        raise RunError(f"{error} {resume}") from None
     except Exception as error:
+        if isinstance(error, ValueError | MisconfigurationException) and trainer.global_step == 0 and not checkpoint:
+            folder.discard_if_unused()  # a setting is wrong, and resuming would fail again
+            raise InputError(" ".join(str(error).split())) from error
+        if isinstance(error, InputError):
+            raise RunError(f"{error} {resume}") from None
         cause = str(error).strip().partition("\n")[0]
         log = folder.path / "error.log"
         with contextlib.suppress(OSError):  # the fault may be a full disk

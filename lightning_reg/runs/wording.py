@@ -18,22 +18,27 @@ def headline(summary: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     split = "test" if "test_loss" in summary else "val"
     figures = {}
     for name, label in _LABELS.items():
-        if (value := summary.get(f"{split}_{name}")) is not None:
+        is_standardised = name == "loss" and f"{split}_rmse" in summary
+        if (value := summary.get(f"{split}_{name}")) is not None and not is_standardised:
             figures[label] = f"{value:.2%}" if name == "acc" else f"{value:.4g}"
     return "Test" if split == "test" else "Validation", figures
 
 
 def sentences(summary: Mapping[str, Any]) -> list[str]:
     weights = "Live" if summary["weights"] == "live" else summary["weights"]
-    why = f"the best by {summary['chosen_by']}" if summary["chosen_by"] else "the last, as there is no early stopping"
+    why = f"the best by {summary['chosen_by']}" if summary["chosen_by"] else "the last, as no early stopping chose"
     lines = [
         f"{weights} weights from epoch {summary['best_epoch']} were chosen, {why} "
         f"(epochs 0 to {summary['epochs'] - 1} took {summary['fit_seconds']:.0f} s)."
     ]
+    if summary["stopped_early"]:
+        lines.append("Early stopping ended the run. To go on, resume it with more regularize.early_stopping.patience.")
     if summary["diverged"]:
         lines.append("The loss then stopped being finite, which ended the run. Lower optimizer.lr.")
     if "task_reason" in summary:
         lines.append(f"The task is {summary['task']}: {summary['task_reason']}.")
+    if classes := summary.get("classes"):
+        lines.append(f"There are {len(classes)} classes: {', '.join(classes[:5])}{', …' if classes[5:] else '.'}")
     if "test_ece_uncalibrated" in summary:
         lines.append(
             f"A temperature of {summary['temperature']:.2f} took the calibration error from "

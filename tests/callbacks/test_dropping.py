@@ -17,7 +17,7 @@ FAMILIES = {
     "resnet": ("resnet18", {"channels": (8, 8, 8, 8)}, 8),
     "vit": ("vit_tiny_patch16_224", {"img_size": 32, "depth": 3, "embed_dim": 12}, 3),
     "convnext": ("convnext_atto", {"depths": (1, 1, 2, 1), "dims": (8, 8, 8, 8), "ls_init_value": 1.0}, 5),
-    "efficientnet": ("test_efficientnet", {}, None),
+    "efficientnet": ("efficientnet_b0", {}, 9),
     "swin": (
         "swin_tiny_patch4_window7_224",
         {"img_size": 32, "depths": (2, 2), "embed_dim": 12, "num_heads": (1, 1), "window_size": 2},
@@ -45,7 +45,7 @@ def fit_net(callbacks, net, **options):
 def test_timms_blocks_are_found_and_their_compute_is_skipped(family, built_with):
     net = family_net(family, built_with)
     before, blocks, rows = repr(net), find_blocks(net), []
-    assert len(blocks) == (FAMILIES[family][2] or len(blocks)) > 0
+    assert len(blocks) == FAMILIES[family][2]
     next(layer for layer in blocks[-1].children()).register_forward_hook(
         lambda _, inputs, __: rows.append(len(inputs[0]))
     )

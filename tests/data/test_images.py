@@ -52,6 +52,13 @@ def test_given_splits_are_kept_and_a_missing_class_shifts_no_label():
     assert everything(data.test_dataloader())[1].tolist() == [1, 1, 1, 2, 2, 2]
 
 
+def test_split_folders_may_have_longer_names():
+    for split in ("seg_train", "Test_Set"):
+        image_folder(f"photos/{split}")
+    assert reg.ImageDataModule("photos").classes == ["blue", "green", "red"]
+    assert reg.ImageDataModule(image_folder("lab", ("test tube", "toy train"))).classes == ["test tube", "toy train"]
+
+
 def test_train_can_be_a_class():
     assert reg.ImageDataModule(image_folder("vehicles", ("bus", "car", "train"))).classes == ["bus", "car", "train"]
 

@@ -174,6 +174,11 @@ def test_identical_rows_and_named_groups_stay_on_one_side():
         (lambda: write("t.csv", header=[*HEADER[:4], "kynd"]), "no column 'kind'. Did you mean 'kynd'", None),
         (lambda: write("t.csv", header=["size", "Size", *HEADER[2:]]), "two columns named", None),
         (lambda: write("t.csv", []), "no rows", None),
+        (
+            lambda: write("t.csv", changed(0, lambda v: "<20" if v < 20 else v)),
+            "'<20' is not a number",
+            {"drop": "size"},
+        ),
         (lambda: write("t.csv", [*ROWS, ["Total", 9, "", "", ""]]), "line 62.*row of totals", None),
         (
             lambda: write("t.csv", changed(0, lambda v: f"{v} {'cm' if v == 3 else 'mm'}")),
@@ -192,6 +197,31 @@ def test_what_is_unclear_names_its_cause_and_the_setting_that_resolves_it(make, 
         reg.TabularDataModule(make(), "kind").setup()
     if fix:
         assert len(reg.TabularDataModule("t.csv", "kind", **fix).index.targets) == 60
+
+
+def test_new_rows_must_be_in_the_units_of_training():
+    encoder = reg.TabularDataModule(write("t.csv", changed(0, lambda v: f"{v} kg")), "kind").encoder
+    with pytest.raises(reg.InputError, match="the unit is lb, but in training it was kg"):
+        next(encoder.batches(write("new.csv", changed(0, lambda v: f"{v} lb")), 8))
+    torch.testing.assert_close(*(next(encoder.batches(path, 8))[1] for path in ("t.csv", write("bare.csv"))))
+
+
+def test_a_single_column_may_hold_commas():
+    Path("t.csv").write_text("x\n12,5\n3\n")
+    assert read_table("t.csv", ["x"]).columns == {"x": ["12,5", "3"]}
+
+
+def test_targets_that_cannot_be_learnt_as_asked_are_refused():
+    write("t.csv", changed(0, lambda v: 1.7e9 + v / 7))
+    with pytest.raises(reg.InputError, match="varies too little around 1"):
+        reg.TabularDataModule("t.csv", "size").setup()
+    with pytest.raises(reg.InputError, match="Set it to regression"):
+        reg.TextDataModule("t.csv", "colour", "size").setup()
+
+
+def test_a_test_split_that_repeats_training_is_pointed_out():
+    with pytest.warns(UserWarning, match="90% of the test split repeats training"):
+        reg.TabularDataModule(write("t.csv"), "kind", test_path=write("copy.csv")).setup()
 
 
 def test_test_labels_that_training_never_saw():

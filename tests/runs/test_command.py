@@ -166,6 +166,12 @@ class Note(L.Callback):
                 "optimizer.name=adam": "^optimizer.name: should be 'adamw' or 'sgd'",
                 "model.name=resnet81": "^model.name: unknown model 'resnet81'. Did you mean",
                 "model.widht=3": "^model.widht: unknown setting. Did you mean 'widths'",
+                "model.lr=0.1": "^model.lr: unknown setting",
+                "model={name: torchvision.models.resnet18, widths: null}": "^model.num_classes: there are 3 classes",
+                "trainer.val_check_interval=100": "val_check_interval",
+                "trainer.logger=false": "cannot be set in a recipe",
+                "data.test_path=photos": "is the training data",
+                "regularize.early_stopping.monitor=val_acc": "worst val_acc",
                 "data.path=photo": "^data.path: 'photo' does not exist. Did you mean 'photos'",
                 "data.batchsize=3": "Did you mean 'batch_size'",
                 "data.batch_size=0": "^data.batch_size: should be greater",
@@ -187,6 +193,15 @@ def test_bad_input_gets_a_short_message_and_leaves_nothing_behind(arguments, mes
     assert re.search(message, printed), printed
     assert len(printed.splitlines()) == 1
     assert not list(Path().glob("runs/*"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("regularize.label_smoothing={}", "cannot act on a target that is a number"), ("model.dropout=0.5", "overridden")],
+)
+def test_a_setting_that_would_do_nothing_is_refused(override, message):
+    with pytest.raises(reg.InputError, match=message):
+        reg.run("tabular", [f"data.path={table_file('t.csv')}", "data.target=y", override])
 
 
 def test_runs_that_start_in_the_same_second_get_their_own_folders(monkeypatch):

@@ -3,6 +3,7 @@
 One-hot rows can be mixed, which mixes the categories' embeddings. Their codes never could.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_reg.data.base import Encoder
-from lightning_reg.data.cells import MISSING, as_days, as_numbers
+from lightning_reg.data.cells import MISSING, as_days, as_numbers, unit_of
 from lightning_reg.data.table_files import Table, plain, read_chunks
 from lightning_reg.errors import InputError
 
@@ -46,6 +47,7 @@ class TabularEncoder(Encoder):
     decimal: str | None = None
     header: list[str] | None = None
     encoding: str = "utf-8-sig"
+    units: dict[str, str] = field(default_factory=dict)  # of the numbers
     # For each continuous value.
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
@@ -70,6 +72,14 @@ class TabularEncoder(Encoder):
     def continuous(self, table: Table) -> np.ndarray:
         """Return the numbers and the parts of the dates as they are, with NaN for missing ones."""
         columns = [as_numbers(table, name, self.decimal) for name in self.numbers]
+        for name, values in zip(self.numbers, columns, strict=True):
+            unit, trained = unit_of(table.column(name)), self.units.get(name, "")
+            # A bare number is taken to be in training's unit, but 50 and 50% may or may not be the same.
+            if unit != trained and (unit or trained == "%") and not np.isnan(values).all():
+                raise InputError(
+                    f"{table.name}, column {name!r}: the unit is {unit or 'none'}, but in training it was "
+                    f"{trained or 'none'}."
+                )
         for name, form in self.dates.items():
             days, _ = as_days(table, name, form)
             season = 2 * np.pi * days / 365.2425
@@ -103,6 +113,11 @@ class TabularEncoder(Encoder):
                 counts[_category(cell)] += count
             ranked = sorted(counts, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES]
             self.categories[name] = sorted(value for value in ranked if counts[value] > 1)  # a lone value is a name
+            if sum(counts[value] for value in self.categories[name]) < len(cells) / 2:
+                warnings.warn(
+                    f"Most values of {name!r} are rare, such as {cells[0][:40]!r}, so that column teaches little.",
+                    stacklevel=1,
+                )
 
     def features(self, continuous: np.ndarray, codes: np.ndarray) -> Tensor:
         one_hot = np.zeros((len(codes), 1 + sum(map(len, self.categories.values()))), np.float32)

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from lightning_reg.arguments import checked
 from lightning_reg.augment import Compose
 from lightning_reg.data.base import DataModule, given_splits
-from lightning_reg.data.cells import as_days, decimal_point, holds_dates, holds_numbers
+from lightning_reg.data.cells import as_days, decimal_point, holds_dates, holds_numbers, unit_of
 from lightning_reg.data.labelled_tables import Task, group_rows, label_tables
 from lightning_reg.data.labels import read_datasets, read_pair
 from lightning_reg.data.loader import Stages
@@ -175,6 +175,7 @@ def _parse(given: dict[str, Any], how: _Reading) -> _Parsed:
     dates = [name for name in unsettled if name not in numbers and holds_dates(train.columns[name])]
     formats: dict[str, str | None] = {name: as_days(train, name, how.date_format)[1] for name in dates}
     encoder = TabularEncoder(numbers, formats, {}, how.decimal or decimal_point(train), how.header, how.encoding)
+    encoder.units = {name: unit_of(train.columns[name]) for name in numbers}
     continuous = np.concatenate([encoder.continuous(table) for table in labelled.tables.values()])
     categorical = {name: labelled.column(name) for name in features if name not in numbers and name not in dates}
     contents = list(zip(map(bytes, continuous), *categorical.values(), strict=True))
