@@ -21,8 +21,8 @@ from lightning_reg.modules.metrics import BalancedAccuracy, CalibratedLoss
 class LitClassifier(LitModule):
     """Trains any net that maps a batch to logits, on hard or soft labels.
 
-    It logs `train_loss`, and `loss`, `acc`, `balanced_acc` and `ece` for validation and test, and `val_loss_calibrated`.
-    Those losses are never smoothed or weighted.
+    It logs `train_loss`, `val_loss_calibrated`, and `loss`, `acc`, `balanced_acc` and `ece` for validation and test.
+    Only the training loss is smoothed or weighted.
 
     Args:
         label_smoothing: ε of the training loss. A `LabelSmoothing` callback takes its place.
