@@ -54,7 +54,10 @@ def test_resized_crop_equals_torchvisions(pictures, backend, assert_levels_close
     transform = A.RandomResizedCrop(size, interpolation=mode, antialias=antialias)
     boxes = transform.boxes(np.full(6, 40), np.full(6, 47)).tolist()
     torch.manual_seed(0)
-    expected = [F.resized_crop(image, *box, size, mode, antialias) for image, box in zip(images, boxes, strict=True)]
+    expected = [
+        F.resized_crop(image, *box, size, v2.InterpolationMode(mode), antialias)
+        for image, box in zip(images, boxes, strict=True)
+    ]
     assert_levels_close(transform(images), torch.stack(expected))
 
 

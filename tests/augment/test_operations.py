@@ -46,7 +46,7 @@ def theirs(name, images, magnitudes, interpolation="nearest", fill=None):
         if name == "Hue":
             return F.adjust_hue(image, magnitude)
         apply = v2.RandAugment()._apply_image_or_video_transform
-        return apply(image, name, magnitude, interpolation, {"others": fill})
+        return apply(image, name, magnitude, v2.InterpolationMode(interpolation), {"others": fill})
 
     return torch.stack(list(map(one, images, magnitudes)))
 

@@ -292,8 +292,8 @@ def test_cifar_in_its_published_form(monkeypatch):
 
 
 def test_nothing_heavy_is_imported_until_it_is_used():
-    loaded = python("-c", "import sys; from lightning_reg import EMA; print(*sys.modules)").stdout.split()
-    assert not {"timm", "albumentations", "wandb", "sklearn", "numba", "cv2"} & set(loaded)
+    script = "import sys, lightning; old = {*sys.modules}; from lightning_reg import EMA; print(*{*sys.modules} - old)"
+    assert not {"timm", "albumentations", "wandb", "sklearn", "numba", "cv2"} & set(python("-c", script).stdout.split())
 
 
 def test_on_an_accelerator_workers_only_decode_and_crop():

@@ -32,4 +32,5 @@ class Saboteur(L.Callback):
         elif fault == "nan":
             module.model.head.weight.data.fill_(torch.nan)
         else:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
             signal.raise_signal(getattr(signal, fault))
