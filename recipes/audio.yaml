@@ -9,6 +9,7 @@ regularize:
   pitch_shift: {semitones: [-2, 2], p: 0.25}
   time_stretch: {rate: [0.8, 1.25], p: 0.25}
   noise: {snr_db: [10, 40], p: 0.5}
+  equalizer: {std: 0.3}
   spec_augment: {freq_width: 6, time_share: 0.15, time_warp: 5}
   mix: {mixup_alpha: 0.2, cutmix_alpha: 0}
   label_smoothing: {epsilon: 0.1}

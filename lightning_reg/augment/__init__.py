@@ -1,6 +1,6 @@
 """Transforms that take a whole batch and draw for each sample."""
 
-from lightning_reg.augment.audio import AddNoise, PitchShift, SpecAugment, TimeStretch
+from lightning_reg.augment.audio import AddNoise, PitchShift, RandomEqualizer, SpecAugment, TimeStretch
 from lightning_reg.augment.back_translation import BackTranslation
 from lightning_reg.augment.base import Transform
 from lightning_reg.augment.compose import Compose
@@ -28,6 +28,7 @@ __all__ = [
     "PitchShift",
     "RandAugment",
     "RandomCrop",
+    "RandomEqualizer",
     "RandomErasing",
     "RandomHorizontalFlip",
     "RandomMasking",

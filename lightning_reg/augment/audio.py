@@ -9,7 +9,7 @@ from annotated_types import Ge, Le
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Count, Probability, checked
+from lightning_reg.arguments import Count, Positive, Probability, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Finite, Transform, as_range
 from lightning_reg.augment.primitives.plans import Array
@@ -219,3 +219,24 @@ def _spans(rng: np.random.Generator, count: int, sizes: Array, widest: Array) ->
 
 def _covered(spans: Array, size: int) -> Array:
     return np.logical_or.reduce((spans[..., :1] <= np.arange(size)) & (np.arange(size) < spans[..., 1:]), axis=1)
+
+
+class RandomEqualizer(Transform):
+    """Add a smooth random curve over frequency to each log spectrogram, as another microphone or room would.
+
+    Args:
+        std: Of the curve, in the spectrogram's own units. `AudioDataModule`'s have a spread of 1.
+        knots: The points between which it is interpolated.
+    """
+
+    stage = "spectrogram"
+
+    @checked
+    def __init__(self, std: Positive = 0.3, knots: Annotated[int, Ge(2)] = 5) -> None:
+        self.std, self.knots = std, knots
+
+    def __call__(self, x: Tensor, lengths: Any = None) -> Tensor:
+        lengths = _lengths(x, lengths, 3, "RandomEqualizer")
+        knots = _on(draws.generator().normal(0, self.std, (len(x), 1, self.knots)), x, x.dtype)
+        curves = F.interpolate(knots, x.shape[1], mode="linear", align_corners=True).mT
+        return torch.addcmul(x, curves, _within(lengths, x)[:, None].to(x.dtype))

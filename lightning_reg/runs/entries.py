@@ -47,6 +47,7 @@ _TRANSFORMS: dict[str | None, dict[str, str]] = {
         "time_stretch": "TimeStretch",
         "noise": "AddNoise",
         _OWN: "",
+        "equalizer": "RandomEqualizer",
         "spec_augment": "SpecAugment",
     },
     "text": {

@@ -87,3 +87,11 @@ def test_a_time_warp_keeps_the_order_and_the_ends():
     assert (warped.diff(dim=2) >= 0).all()
     torch.testing.assert_close(warped[..., [0, -1]], ramp[..., [0, -1]])
     assert 4 < (warped - ramp).abs().max() <= 5
+
+
+def test_the_equalizer_adds_one_smooth_curve_to_each_clip():
+    curves = augment.RandomEqualizer(0.5, knots=2)(torch.zeros(2000, 9, 4), [3] * 2000)
+    assert torch.equal(curves[..., 0], curves[..., 2])
+    assert not curves[..., 3].any()
+    assert curves[:, 0, 0].std() == pytest.approx(0.5, abs=0.03)
+    torch.testing.assert_close(curves[:, 4, 0], (curves[:, 0, 0] + curves[:, 8, 0]) / 2)
