@@ -14,9 +14,11 @@ if __name__ == "__main__":
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", choices=["regularised", "unregularised"])
     arguments = parser.parse_args()
     remember_for("benchmark")
-    for label, changes in (("Regularised", []), ("Unregularised", ["regularize=null"])):
+    for label in [arguments.only] if arguments.only else ["regularised", "unregularised"]:
+        changes = [] if label == "regularised" else ["regularize=null"]
         start, runs = time.perf_counter(), []
         for seed in range(arguments.seeds):
             recipe = load_recipe(arguments.recipe, [*arguments.overrides, *changes, f"seed={seed}"])
