@@ -18,7 +18,17 @@ BUNDLED = {
 }
 HUGGING_FACE = "hf:"
 # What DataModules say about their inputs. Each net takes the facts that it has a use for.
-_INPUT_FACTS = {"in_chans", "n_mels", "vocab_size", "tokens", "pad_id", "max_length", "num_features", "bin_edges"}
+_INPUT_FACTS = {
+    "in_chans",
+    "img_size",
+    "n_mels",
+    "vocab_size",
+    "tokens",
+    "pad_id",
+    "max_length",
+    "num_features",
+    "bin_edges",
+}
 
 
 def create_model(name: str, num_outputs: int, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
@@ -38,8 +48,11 @@ def create_model(name: str, num_outputs: int, pretrained: bool, arguments: dict[
 
     if ":" not in name and not timm.is_model(name):
         raise ArgumentError("name", f"unknown model {name!r}. {suggest(name, [*BUNDLED, *timm.list_models()])}")
-    arguments = {key: value for key, value in arguments.items() if key not in _INPUT_FACTS - {"in_chans"}}
     try:
+        # Transformers are built for one size, and timm fits their pretrained position embeddings to it.
+        is_sized = ":" not in name and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
+        unused = _INPUT_FACTS - {"in_chans", *["img_size"] * is_sized}
+        arguments = {key: value for key, value in arguments.items() if key not in unused}
         return timm.create_model(name, pretrained=pretrained, num_classes=num_outputs, **arguments)
     except (TypeError, RuntimeError, OSError) as error:
         hint = ". In a recipe, put model=null first to drop another net's settings." * isinstance(error, TypeError)

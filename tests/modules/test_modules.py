@@ -235,3 +235,8 @@ def test_a_fit_may_follow_a_validation():
     before = trainer.validate(module, toys.loaders()[1], verbose=False)[0]["val_loss"]
     trainer.fit(module, *toys.loaders())
     assert trainer.callback_metrics["val_loss"] < before
+
+
+def test_a_transformer_is_built_for_the_size_of_the_data():
+    data = reg.ImageDataModule(image_folder("photos"), 32)
+    assert reg.LitClassifier("test_vit", 3, model_args=data.model_args)(data.encoder.example()).shape == (2, 3)

@@ -53,7 +53,7 @@ class ImageEncoder(Encoder):
         return torch.randn(2, self.channels, *self.size, generator=torch.Generator().manual_seed(0))
 
     def model_args(self) -> dict[str, Any]:
-        return {"in_chans": self.channels}
+        return {"in_chans": self.channels, "img_size": self.size}
 
     def display(self, x: Tensor) -> np.ndarray:
         pixels = x.permute(0, 2, 3, 1).numpy() * self.std + self.mean
