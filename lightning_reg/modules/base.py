@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from lightning_reg.arguments import Fraction, NonNegative, Positive, checked
-from lightning_reg.errors import InputError
+from lightning_reg.arguments import Fraction, NonNegative, Positive, Probability, checked
+from lightning_reg.errors import ArgumentError, InputError
 from lightning_reg.formats import CHECKPOINT_KEY, FORMAT_VERSION, check_version
 from lightning_reg.functional.schedules import warmup_cosine
 from lightning_reg.models.create import create_model
@@ -25,7 +25,7 @@ from lightning_reg.nn.experts import balance_loss, expert_layers
 from lightning_reg.nn.overrides import evaluation_mode
 from lightning_reg.nn.selection import Patterns
 from lightning_reg.optim import hardware
-from lightning_reg.optim.groups import decay_groups
+from lightning_reg.optim.groups import decay_groups, slow_backbone
 
 Metrics = dict[str, Metric]
 
@@ -39,6 +39,7 @@ class LitModule(LightningModule):
         model_args: Passed to a named model. A DataModule's `model_args` are the ones that its inputs need.
         optimizer: "adamw", or "sgd" with Nesterov momentum.
         lr: The peak learning rate.
+        backbone_lr_share: The share of `lr` for all but a timm model's classifier, to spare pretrained features.
         momentum: Of SGD, or AdamW's first beta.
         schedule: "cosine" rises over the share `warmup` of the run and then falls to 0; "constant" stays at `lr`.
         weight_decay: For all weights but biases, normalisation and what `no_weight_decay()` lists.
@@ -60,6 +61,7 @@ class LitModule(LightningModule):
         model_args: dict[str, Any] | None = None,
         optimizer: Literal["adamw", "sgd"] = "adamw",
         lr: Positive = 1e-3,
+        backbone_lr_share: Probability = 1.0,
         momentum: Fraction = 0.9,
         schedule: Literal["cosine", "constant"] = "cosine",
         warmup: Fraction = 0.05,
@@ -82,6 +84,8 @@ class LitModule(LightningModule):
             vars(self)["_compiled"] = model if self.model is not model else None
         if pretrained and (published := getattr(self.model, "pretrained_cfg", None)):
             input_statistics = list(published["mean"]), list(published["std"])
+        if backbone_lr_share < 1 and not hasattr(self.model, "get_classifier"):
+            raise ArgumentError("backbone_lr_share", "needs a model with timm's `get_classifier()`. Set it to 1.")
         self.input_statistics = input_statistics
         self.channels_last = named if channels_last is None else channels_last
         if self.channels_last:
@@ -98,7 +102,8 @@ class LitModule(LightningModule):
         # `pretrained` is left out: a checkpoint has the weights, and loading it must not fetch them again.
         self._settings = {
             **({"model": model, "model_args": getattr(self.model, "rebuild_args", model_args)} if named else {}),
-            "optimizer": optimizer, "lr": lr, "momentum": momentum, "schedule": schedule, "warmup": warmup,
+            "optimizer": optimizer, "lr": lr, "backbone_lr_share": backbone_lr_share, "momentum": momentum,
+            "schedule": schedule, "warmup": warmup,
             "weight_decay": weight_decay, "decay_include": decay_include, "decay_exclude": decay_exclude,
             "bf16": bf16, "channels_last": channels_last, "input_statistics": input_statistics,
         }  # fmt: skip
@@ -224,7 +229,9 @@ class LitModule(LightningModule):
             trainer is not None and trainer.gradient_clip_val and isinstance(trainer.precision_plugin, MixedPrecision)
         )
         fused = hardware.has_fused_optimizers(self.device) and not clips
-        return [group | own | {"lr": settings["lr"], "fused": fused or None} for group in groups]
+        groups = [group | own | {"lr": settings["lr"], "fused": fused or None} for group in groups]
+        share = settings["backbone_lr_share"]
+        return groups if share == 1 else slow_backbone(groups, self.model.get_classifier(), share)  # type: ignore[operator]
 
     def configure_optimizers(self) -> Any:
         groups = self._groups()
@@ -250,8 +257,9 @@ class LitModule(LightningModule):
             return  # Lightning's learning-rate finder has put in its own
         # A restored optimizer brings its old settings along, and those given now win.
         groups = self._scheduler.optimizer.param_groups
-        self._scheduler.base_lrs = [self.hparams["lr"]] * len(groups)
-        for group, now in zip(groups, self._groups(), strict=True):
+        wanted_groups = self._groups()
+        self._scheduler.base_lrs = [group["lr"] for group in wanted_groups]
+        for group, now in zip(groups, wanted_groups, strict=True):
             group.update(now, initial_lr=now["lr"], lr=now["lr"] * self._rate_share(self._scheduler.last_epoch))
 
     def _rate_share(self, step: int) -> float:

@@ -32,7 +32,16 @@ DATA_MODULES = {
     "corpus": "CorpusDataModule",
 }
 _SECTIONS = ("data", "model", "optimizer", "regularize", "length", "trainer", "monitor", "wandb")
-_OPTIMIZER_KEYS = ("name", "lr", "momentum", "schedule", "warmup", "decay_include", "decay_exclude")
+_OPTIMIZER_KEYS = (
+    "name",
+    "lr",
+    "backbone_lr_share",
+    "momentum",
+    "schedule",
+    "warmup",
+    "decay_include",
+    "decay_exclude",
+)
 _MODULE_KEYS = ("pretrained", "class_weights", "bf16", "channels_last", "compile")
 # A run provides these itself.
 _RESERVED_TRAINER_KEYS = {

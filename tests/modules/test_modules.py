@@ -240,3 +240,10 @@ def test_a_fit_may_follow_a_validation():
 def test_a_transformer_is_built_for_the_size_of_the_data():
     data = reg.ImageDataModule(image_folder("photos"), 32)
     assert reg.LitClassifier("test_vit", 3, model_args=data.model_args)(data.encoder.example()).shape == (2, 3)
+
+
+def test_the_backbone_can_learn_more_slowly_than_the_classifier():
+    make = partial(reg.LitClassifier, "test_resnet", 3, lr=0.1, backbone_lr_share=0.01, schedule="constant")
+    module, trainer = fit(make=make, data=lambda: reg.ImageDataModule(image_folder("photos")), max_epochs=1)
+    rates = {weight: group["lr"] for group in trainer.optimizers[0].param_groups for weight in group["params"]}
+    assert all(rates[weight] == (0.1 if ".fc." in name else 0.001) for name, weight in module.named_parameters())
