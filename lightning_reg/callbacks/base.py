@@ -1,6 +1,7 @@
 """What the callbacks share: the hooks that the keeper calls in a declared order."""
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_reg.errors import InputError
+from lightning_reg.errors import InputError, RegularizationWarning
 from lightning_reg.nn.overrides import Overrides
 from lightning_reg.nn.weights import Weights
 
@@ -96,6 +97,12 @@ def callbacks_of(trainer: Any, kind: type[C]) -> list[C]:
 
 def is_dev_run(trainer: Any) -> bool:
     return bool(trainer.fast_dev_run)
+
+
+def warn(trainer: Trainer, message: str) -> None:
+    """Warn from the first process only."""
+    if trainer.is_global_zero:
+        warnings.warn(message, RegularizationWarning, stacklevel=2)
 
 
 def total_steps(trainer: Trainer) -> float:

@@ -31,10 +31,15 @@ def step_arguments(step: Any, batch: Any, batch_idx: int = 0) -> tuple[Any, ...]
     return (batch, batch_idx) if is_param_in_hook_signature(step, "batch_idx", min_args=2) else (batch,)
 
 
-def batch_size_of(batch: Any) -> int:
-    """Return the length of the first tensor in a batch, or 1 if it is an object of the user's own."""
+def tensors_in(batch: Any) -> list[Tensor]:
     found: list[Tensor] = []
     apply_to_collection(batch, Tensor, found.append, allow_frozen=True)
+    return found
+
+
+def batch_size_of(batch: Any) -> int:
+    """Return the length of the first tensor in a batch, or 1 if it is an object of the user's own."""
+    found = tensors_in(batch)
     return len(found[0]) if found and found[0].ndim else 1
 
 

@@ -1,14 +1,13 @@
 """What is refused or warned about before the first step."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 
 from lightning.pytorch import Callback, Trainer, strategies
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 
-from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, total_steps
-from lightning_reg.errors import InputError, RegularizationWarning
+from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, total_steps, warn
+from lightning_reg.errors import InputError
 from lightning_reg.optim.step_size import decay_per_step
 
 # These keep the weights in flat or offloaded storage of their own, out of the owner's reach.
@@ -58,11 +57,10 @@ def check_optimizers(trainer: Trainer, regularizers: Sequence[Regularizer]) -> N
                 "Its constructor has to call torch.optim.Optimizer's."
             )
         shrinkage = decay_per_step(optimizer) * steps
-        if 0 < shrinkage < _NEGLIGIBLE_SHRINKAGE and trainer.is_global_zero and not is_dev_run(trainer):
-            warnings.warn(
+        if 0 < shrinkage < _NEGLIGIBLE_SHRINKAGE and not is_dev_run(trainer):
+            warn(
+                trainer,
                 f"Weight decay is too small to matter: over these {steps} steps it shrinks the weights by at most "
                 f"{100 * shrinkage:.2g}%. Train longer, raise it (AdamW usually takes 0.05 to 0.5), or set it to 0.",
-                RegularizationWarning,
-                stacklevel=1,
             )
             return

@@ -1,17 +1,15 @@
 """A fixed sample of the training data, free of augmentation."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_reg.callbacks.batches import batch_size_of, copied, on_device
-from lightning_reg.errors import RegularizationWarning
+from lightning_reg.callbacks.base import warn
+from lightning_reg.callbacks.batches import batch_size_of, copied, on_device, tensors_in
 
 
 class CleanSample:
@@ -67,19 +65,12 @@ def _clean_loader(trainer: Any, size: int) -> Iterable[Any]:
     rows = torch.as_tensor(getattr(loader.sampler, "indices", range(len(loader.dataset))))  # type: ignore[arg-type]
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:size]]
     sample = DataLoader(loader.dataset, loader.batch_size, sampler=rows.tolist(), collate_fn=loader.collate_fn)
-    first, again = (_tensors(next(iter(sample))) for _ in range(2))
+    first, again = (tensors_in(next(iter(sample))) for _ in range(2))
     same = all(a.shape == b.shape and a.allclose(b, equal_nan=True) for a, b in zip(first, again, strict=False))
-    if not same and trainer.is_global_zero:
-        warnings.warn(
+    if not same:
+        warn(
+            trainer,
             "The training dataset augments its samples, so OverfitMonitor's gap will be too small. Give it a "
             "`clean_loader`.",
-            RegularizationWarning,
-            stacklevel=1,
         )
     return sample
-
-
-def _tensors(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    apply_to_collection(batch, Tensor, found.append, allow_frozen=True)
-    return found

@@ -1,7 +1,6 @@
 """The true gap between training and validation."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_reg.arguments import PositiveCount, checked
 from lightning_reg.callbacks.answers import AnswerRecorder
-from lightning_reg.callbacks.base import Regularizer
+from lightning_reg.callbacks.base import Regularizer, warn
 from lightning_reg.callbacks.batches import batch_size_of
 from lightning_reg.callbacks.clean_sample import CleanSample
 from lightning_reg.callbacks.clean_scoring import score_batches
@@ -20,7 +19,7 @@ from lightning_reg.callbacks.randomness import borrowed_randomness
 from lightning_reg.callbacks.rehearsal import rehearsal
 from lightning_reg.diagnostics.advice import Advice, advise
 from lightning_reg.diagnostics.capacity import norm_and_sparsity
-from lightning_reg.errors import InputError, RegularizationWarning
+from lightning_reg.errors import InputError
 
 Scores = dict[str, float]
 
@@ -128,7 +127,7 @@ class OverfitMonitor(Regularizer):
             with rehearsal(pl_module, RunningStage.VALIDATING), trainer.precision_plugin.val_step_context():
                 return pl_module.score(pl_module.outputs(batches), across_processes=trainer.world_size > 1)
         weights = self.keeper.owner.weights
-        buffers = dict(zip(weights.buffer_names, map(torch.clone, weights.tensors(weights.buffer_names)), strict=True))
+        buffers = weights.copy_buffers()
         try:
             clean = self._by_short_name(score_batches(trainer, pl_module, batches))
         except Exception as error:  # an observer must not end the run
@@ -144,10 +143,7 @@ class OverfitMonitor(Regularizer):
 
     def _give_up(self, trainer: Trainer, reason: str) -> None:
         self._sample.discard()
-        if trainer.is_global_zero:
-            warnings.warn(
-                f"OverfitMonitor cannot measure the gap: {reason}, or remove it.", RegularizationWarning, stacklevel=1
-            )
+        warn(trainer, f"OverfitMonitor cannot measure the gap: {reason}, or remove it.")
 
     def _publish(self, trainer: Trainer, scores: Scores) -> None:
         self.scores = scores

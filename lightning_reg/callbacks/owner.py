@@ -50,8 +50,7 @@ class WeightOwner:
         self.end_validation()
         self.show()
         if self._live is not None:
-            names = self.weights.buffer_names
-            self._buffers_shown = dict(zip(names, map(Tensor.clone, self.weights.tensors(names)), strict=True))
+            self._buffers_shown = self.weights.copy_buffers()
 
     def end_validation(self) -> None:
         """Hide, but keep what validation wrote into buffers, such as a tuned threshold."""

@@ -1,7 +1,6 @@
 """Stochastic weight averaging."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from lightning_reg.arguments import Count, Fraction, Positive, PositiveCount, checked
 from lightning_reg.callbacks.averager import Averager
-from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, require_length
+from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, require_length, warn
 from lightning_reg.callbacks.batches import step_arguments, training_batches
 from lightning_reg.callbacks.rehearsal import rehearsal
-from lightning_reg.errors import InputError, RegularizationWarning
+from lightning_reg.errors import InputError
 from lightning_reg.nn.batch_norm import fresh_statistics, training_layers
 
 
@@ -62,7 +61,7 @@ class SWA(Averager):
                 "average away. Lower `start` or check_val_every_n_epoch."
             )
         if self._first_epoch + 1 >= epochs:
-            self._warn(trainer, "SWA will average only the last epoch with itself. Lower `start`, or train longer.")
+            warn(trainer, "SWA will average only the last epoch with itself. Lower `start`, or train longer.")
 
     def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         if self.lr is None or trainer.current_epoch < self._first_epoch:
@@ -110,14 +109,10 @@ class SWA(Averager):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.has_started() and not is_dev_run(trainer):
-            self._warn(trainer, f"The run ended before epoch {self._first_epoch} did, so SWA averaged nothing.")
+            warn(trainer, f"The run ended before epoch {self._first_epoch} did, so SWA averaged nothing.")
 
     def strength(self) -> dict[str, float | Tensor]:
         return {"swa_samples": float(self.count)}
-
-    def _warn(self, trainer: Trainer, message: str) -> None:
-        if trainer.is_global_zero:
-            warnings.warn(message, RegularizationWarning, stacklevel=1)
 
 
 def _epochs(trainer: Trainer) -> float:

@@ -42,10 +42,7 @@ class LitRegressor(LitModule):
         return self.hparams["target_std"] or 1.0
 
     def setup(self, stage: str) -> None:
-        self.standardise(self._training_targets if stage == "fit" else None)
-
-    def standardise(self, targets: Any) -> None:
-        """Take the standardisation from these targets, unless it is set already."""
+        targets = self._training_targets if stage == "fit" else None
         if targets is not None and self.hparams["target_mean"] is None and self.hparams["target_std"] is None:
             self.hparams.update(target_mean=float(targets.mean()), target_std=float(targets.std()) or 1.0)
 

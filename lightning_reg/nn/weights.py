@@ -70,6 +70,9 @@ class ModuleWeights:
         pairs = zip(self._places, self.tensors(self._places), strict=True)
         return {name: tensor.detach().to(device or tensor.device, copy=True) for name, tensor in pairs}
 
+    def copy_buffers(self) -> Weights:
+        return dict(zip(self.buffer_names, map(torch.clone, self.tensors(self.buffer_names)), strict=True))
+
     @torch.no_grad()
     def write(self, weights: Mapping[str, Tensor]) -> None:
         for (name, value), tensor in zip(weights.items(), self.tensors(weights), strict=True):
