@@ -25,7 +25,8 @@ from lightning_reg.nn.experts import balance_loss, expert_layers
 from lightning_reg.nn.overrides import evaluation_mode
 from lightning_reg.nn.selection import Patterns
 from lightning_reg.optim import hardware
-from lightning_reg.optim.groups import decay_groups, slow_backbone
+from lightning_reg.optim.create import OptimizerName, create_optimizer, parameter_groups
+from lightning_reg.optim.groups import Groups
 
 Metrics = dict[str, Metric]
 
@@ -37,10 +38,10 @@ class LitModule(LightningModule):
         model: A bundled net's or a timm model's name, or any `nn.Module`.
         pretrained: Whether a named model starts from its published weights.
         model_args: Passed to a named model. A DataModule's `model_args` are the ones that its inputs need.
-        optimizer: "adamw", or "sgd" with Nesterov momentum.
+        optimizer: "adamw", "sgd" with Nesterov momentum, or "muon" for the hidden matrices and AdamW for the rest.
         lr: The peak learning rate.
         backbone_lr_share: The share of `lr` for all but a timm model's classifier, to spare pretrained features.
-        momentum: Of SGD, or AdamW's first beta.
+        momentum: Of SGD and Muon, and AdamW's first beta.
         schedule: "cosine" rises over the share `warmup` of the run and then falls to 0; "constant" stays at `lr`.
         weight_decay: For all weights but biases, normalisation and what `no_weight_decay()` lists.
         decay_include: Glob patterns that narrow the decayed weights.
@@ -59,7 +60,7 @@ class LitModule(LightningModule):
         pretrained: bool = False,
         *,
         model_args: dict[str, Any] | None = None,
-        optimizer: Literal["adamw", "sgd"] = "adamw",
+        optimizer: OptimizerName = "adamw",
         lr: Positive = 1e-3,
         backbone_lr_share: Probability = 1.0,
         momentum: Fraction = 0.9,
@@ -212,31 +213,16 @@ class LitModule(LightningModule):
         if self._trainer is not None and self.device_mesh is not None:
             sharding.shard(self.model, self.device_mesh["data_parallel"])
 
-    def _groups(self) -> list[dict[str, Any]]:
-        settings = self.hparams
-        groups = decay_groups(
-            self.model, settings["weight_decay"], settings["decay_include"], settings["decay_exclude"]
-        )
-        momentum = settings["momentum"]
-        own = (
-            {"momentum": momentum, "nesterov": momentum > 0}
-            if settings["optimizer"] == "sgd"
-            else {"betas": (momentum, 0.999)}
-        )
+    def _groups(self) -> Groups:
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         trainer = self._trainer
         clips = (
             trainer is not None and trainer.gradient_clip_val and isinstance(trainer.precision_plugin, MixedPrecision)
         )
-        fused = hardware.has_fused_optimizers(self.device) and not clips
-        groups = [group | own | {"lr": settings["lr"], "fused": fused or None} for group in groups]
-        share = settings["backbone_lr_share"]
-        return groups if share == 1 else slow_backbone(groups, self.model.get_classifier(), share)  # type: ignore[operator]
+        return parameter_groups(self.model, self.hparams, hardware.has_fused_optimizers(self.device) and not clips)
 
     def configure_optimizers(self) -> Any:
-        groups = self._groups()
-        kind = torch.optim.SGD if self.hparams["optimizer"] == "sgd" else torch.optim.AdamW
-        optimizer = kind(groups, lr=self.hparams["lr"], fused=groups[0]["fused"])
+        optimizer = create_optimizer(self.hparams["optimizer"], self._groups())
         self._total_steps = None
         self._scheduler = LambdaLR(optimizer, self._rate_share)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}

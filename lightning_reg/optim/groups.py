@@ -1,15 +1,16 @@
-"""Parameter groups for weight decay and for fine-tuning."""
+"""Parameter groups for weight decay, for fine-tuning and for Muon."""
 
+from collections.abc import Set
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_reg.nn.selection import Patterns, select_parameters
 
+Groups = list[dict[str, Any]]
 
-def decay_groups(
-    module: nn.Module, weight_decay: float, include: Patterns = None, exclude: Patterns = None
-) -> list[dict[str, Any]]:
+
+def decay_groups(module: nn.Module, weight_decay: float, include: Patterns = None, exclude: Patterns = None) -> Groups:
     """Return two groups for any optimizer: the weights that decay, and the exempt parameters."""
     decayed = list(select_parameters(module, include, exclude).values())
     taken = set(map(id, decayed))
@@ -18,12 +19,22 @@ def decay_groups(
     return [group for group in groups if group["params"]]
 
 
-def slow_backbone(groups: list[dict[str, Any]], head: Any, share: float) -> list[dict[str, Any]]:
-    """Split each group in two, and give what is not in `head` (a module, or several) a share of its rate."""
-    in_head = set(nn.ModuleList(head if isinstance(head, tuple) else [head]).parameters())
+def split_groups(groups: Groups, chosen: Set[Tensor], changes: dict[str, Any]) -> Groups:
+    """Move the chosen parameters into groups of their own, with changed settings, behind the others."""
     halves = (
-        group | {"params": [p for p in group["params"] if (p in in_head) == is_head], "lr": group["lr"] * factor}
-        for is_head, factor in ((True, 1.0), (False, share))
+        group | own | {"params": [p for p in group["params"] if (p in chosen) == is_chosen]}
+        for is_chosen, own in ((False, {}), (True, changes))
         for group in groups
     )
     return [group for group in halves if group["params"]]
+
+
+def hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """Return the weights of linear layers, attention and ungrouped convolutions, but for the last, which answers."""
+    weights: list[Any] = []
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.modules.conv._ConvNd) and layer.groups == 1):
+            weights.append(layer.weight)
+        elif isinstance(layer, nn.MultiheadAttention):
+            weights.append(layer.in_proj_weight)
+    return set(weights[:-1]) - {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}

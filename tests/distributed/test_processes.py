@@ -62,6 +62,12 @@ def test_a_checkpoint_of_two_processes_holds_the_evaluated_weights(folder, singl
     assert loss == pytest.approx(float(single["metrics"]["val_loss"]), abs=1e-5)
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_muon_orthogonalises_whole_matrices_in_two_processes(ranks, strategy):
+    toys.assert_same(ranks[0][f"muon, {strategy}"], ranks[1][f"muon, {strategy}"])
+    toys.assert_same(ranks[0][f"muon, {strategy}"], worker.under_muon(1), rtol=0, atol=2e-3)  # bfloat16's rounding
+
+
 def test_under_fsdp2_the_averages_are_sharded_and_what_was_scored_is_delivered(ranks):
     first, second = (rank["fsdp2 with everything"] for rank in ranks)
     toys.assert_same(first["weights"], second["weights"])

@@ -41,9 +41,14 @@ def deterministic_stack():
     ]
 
 
-def classifier(norm=False):
+def classifier(norm=False, **options):
     torch.manual_seed(0)
-    return reg.LitClassifier(toys.net(norm, dropout=0), 3, lr=0.05)
+    return reg.LitClassifier(toys.net(norm, dropout=0), 3, lr=0.05, **options)
+
+
+def under_muon(processes, **options):
+    make, data = partial(classifier, optimizer="muon"), partial(table, 20 // processes)
+    return whole_weights(toys.fit(make=make, data=data, devices=processes, max_epochs=1, **options)[0])
 
 
 def same_global_batch(processes, ckpt_path=None, folder="single", **options):
@@ -79,6 +84,8 @@ def scenarios():
     yield "ddp", same_global_batch(2, folder="ddp", strategy="ddp")
     yield "fsdp2", same_global_batch(2, folder="fsdp2", strategy=fsdp2())
     yield "fsdp2 resumed", same_global_batch(2, "fsdp2/step=9.ckpt", "again", strategy=fsdp2())
+    yield "muon, ddp", under_muon(2, strategy="ddp")
+    yield "muon, fsdp2", under_muon(2, strategy=fsdp2())
     same_global_batch(2, folder="shards", strategy=fsdp2(True))
     yield "fsdp2 resumed from shards", same_global_batch(2, "shards/step=9.ckpt", "again", strategy=fsdp2(True))
 
