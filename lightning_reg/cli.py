@@ -114,6 +114,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     keys = "a setting, or KEY=a,b,c with its values"
     ablate = command("ablate", _study, "measure what each regulariser adds")
     ablate.add_argument("--seeds", type=int, default=3, help="runs of each variant (default: 3)")
+    ablate.add_argument(
+        "--add", action="append", default=[], metavar="ENTRY", help="also try one more, as in swa or dropout.rate=0.2"
+    )
     ablate.add_argument("--alone", action="store_true", help="add each one alone, instead of leaving each out")
     ablate.add_argument("--metric", help="default: val_acc, or val_rmse")
     ablate.add_argument("--test", action="store_true", help="score the test split, for a final table")

@@ -2,16 +2,18 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning_reg.diagnostics.advice import higher_is_better
 from lightning_reg.errors import InputError
-from lightning_reg.runs.recipe import Recipe
-from lightning_reg.studies.metrics import check_metric
+from lightning_reg.runs.recipe import Recipe, parse_override
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult
-from lightning_reg.studies.trial import Trial
+from lightning_reg.studies.trial import Trial, check_metric
+
+Additions = str | Sequence[str] | Mapping[str, Any]
 
 _FULL, _NONE = "full", "none"
 
@@ -27,15 +29,15 @@ def paired_effect(with_it: Sequence[float], without: Sequence[float], resolution
     if len(differences) < 2:
         return statistics.fmean(differences), math.inf
     spread = max(statistics.stdev(differences), resolution)
-    return statistics.fmean(differences), float(t.ppf(0.975, len(differences) - 1)) * spread / math.sqrt(
-        len(differences)
-    )
+    standard_error = spread / math.sqrt(len(differences))
+    return statistics.fmean(differences), float(t.ppf(0.975, len(differences) - 1)) * standard_error
 
 
 def ablate(
     recipe: RecipeLike,
     seeds: int = 3,
     *,
+    add: Additions = (),
     alone: bool = False,
     metric: str | None = None,
     test: bool = False,
@@ -48,6 +50,8 @@ def ablate(
 
     Args:
         recipe: A bundled name, a path, or the settings themselves.
+        add: Regularisers that the recipe lacks, each tried on top of it: names such as "swa", settings such as
+            "dropout.rate=0.2", or a mapping from names to their settings.
         alone: Add each regulariser to none, instead of taking it from all.
         metric: By default accuracy, or else RMSE, or else the loss.
         test: Score the test split, for a final table. Choose nothing by it.
@@ -59,20 +63,12 @@ def ablate(
     if seeds < 2:
         raise InputError(f"seeds: an interval needs at least 2, got {seeds}.")
     with Study("ablate", recipe, out, jobs, module, data) as study:
-        base = study.recipe
-        names = [name for name, value in base.section("regularize").items() if value is not None and value is not False]
-        if not names:
-            raise InputError("regularize: the recipe has no regulariser to ablate.")
-        kept = {_FULL: names, _NONE: []}
-        kept |= (
-            {f"only {name}": [name] for name in names}
-            if alone
-            else {f"without {n}": [k for k in names if k != n] for n in names}
-        )
-        study.open([base])
-        first_seed = base.get("seed", 0)
-        runs = [(variant, first_seed + offset) for offset in range(seeds) for variant in kept]
-        trials = [Trial(f"{v}, seed {s}", _keeping(base, kept[v]).merged({"seed": s}), test) for v, s in runs]
+        variants = _variants(study.recipe, add, alone)
+        known = _switched_on(study.recipe)  # the full recipe stands for these
+        study.open(recipe for variant, recipe in variants.items() if variant.partition(" ")[2] not in known)
+        first_seed = study.recipe.get("seed", 0)
+        runs = [(variant, first_seed + offset) for offset in range(seeds) for variant in variants]
+        trials = [Trial(f"{v}, seed {s}", variants[v].merged({"seed": s}), test) for v, s in runs]
         results = dict(zip(runs, study.run(trials), strict=True))
         study.require_results(results.values())
 
@@ -80,9 +76,9 @@ def ablate(
         split = "test" if test else "val"
         metric = metric or next((f"{split}_{n}" for n in ("acc", "rmse") if f"{split}_{n}" in sample), f"{split}_loss")
         check_metric(metric, sample)
-        values = {v: {s: r[metric] for (own, s), r in results.items() if own == v and metric in r} for v in kept}
+        values = {v: {s: r[metric] for (own, s), r in results.items() if own == v and metric in r} for v in variants}
         resolution = 1 / sample.get(f"{split}_samples", math.inf) if metric.endswith("acc") else 0.0
-        rows = [_row(variant, values, metric, alone, resolution) for variant in kept]
+        rows = [_row(variant, values, metric, resolution) for variant in variants]
         change = "adding it to no regulariser" if alone else "adding it to the others"
         note = f"Each effect is the change in {metric} from {change}, with its 95% interval over {seeds} paired seeds."
         table = [{"variant": variant, "seed": seed, **scores} for (variant, seed), scores in results.items()]
@@ -91,23 +87,51 @@ def ablate(
         return study.finish("what helps", table, StudyResult(study.folder, rows, [note]), effects(rows, metric))
 
 
-def _keeping(recipe: Recipe, names: list[str]) -> Recipe:
-    return Recipe(
-        recipe.name,
-        recipe.settings | {"regularize": {n: recipe.settings["regularize"][n] for n in names}},
-        recipe.origins,
-    )
+def _variants(base: Recipe, add: Additions, alone: bool) -> dict[str, Recipe]:
+    """Return each variant's recipe by its name, whose first word says what it is compared with."""
+    names = _switched_on(base)
+    widened = base
+    for change in _as_changes(add):
+        for name in change.keys() & names:
+            raise InputError(f"add: the recipe has {name} already. To choose its strength, use `tune`.")
+        widened = widened.merged({"regularize": change}, "--add")
+    every = _switched_on(widened)
+    if not every:
+        raise InputError("regularize: the recipe has no regulariser to ablate. Name some to try with --add.")
+    kept = {_FULL: names, _NONE: []}
+    for name in every:
+        if alone:
+            kept[f"only {name}"] = [name]
+        elif name in names:
+            kept[f"without {name}"] = [other for other in names if other != name]
+        else:
+            kept[f"with {name}"] = [*names, name]
+    entries = widened.section("regularize")
+    return {
+        variant: replace(widened, settings=base.settings | {"regularize": {name: entries[name] for name in own}})
+        for variant, own in kept.items()
+    }
 
 
-def _row(
-    variant: str, values: dict[str, dict[int, float]], metric: str, alone: bool, resolution: float
-) -> dict[str, Any]:
+def _switched_on(recipe: Recipe) -> list[str]:
+    return [name for name, value in recipe.section("regularize").items() if value is not None and value is not False]
+
+
+def _as_changes(add: Additions) -> Sequence[Mapping[str, Any]]:
+    if isinstance(add, Mapping):
+        return [add]
+    items = (item.removeprefix("regularize.") for item in ([add] if isinstance(add, str) else add))
+    return [parse_override(item if "=" in item else f"{item}={{}}") for item in items]
+
+
+def _row(variant: str, values: dict[str, dict[int, float]], metric: str, resolution: float) -> dict[str, Any]:
     own = values[variant]
     row: dict[str, Any] = {"variant": variant, metric: statistics.fmean(own.values()) if own else None}
     if variant == _NONE:
         return row
-    with_it, without = (own, values[_NONE]) if alone or variant == _FULL else (values[_FULL], own)
-    row["effect of"] = "all" if variant == _FULL else variant.partition(" ")[2]
+    kind, _, name = variant.partition(" ")
+    with_it, without = {"without": (values[_FULL], own), "with": (own, values[_FULL])}.get(kind, (own, values[_NONE]))
+    row["effect of"] = name or "all"
     if not (seeds := sorted(with_it.keys() & without.keys())):
         return row | {"verdict": "no result"}
     effect, margin = paired_effect([with_it[s] for s in seeds], [without[s] for s in seeds], resolution)

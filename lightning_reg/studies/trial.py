@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_reg.data.memo import remember_for
+from lightning_reg.errors import InputError, suggest
 from lightning_reg.files import replacing
 from lightning_reg.runs.folder import write_json
 from lightning_reg.runs.recipe import Recipe
@@ -33,6 +34,12 @@ class Trial:
     test: bool = False
     keep_outputs: bool = False
     callbacks: list[Callback] = field(default_factory=list)
+
+
+def check_metric(metric: str, scores: Mapping[str, Any]) -> None:
+    if metric not in scores:
+        known = (name for name in scores if name.startswith(("val_", "test_")) and not name.endswith("samples"))
+        raise InputError(f"metric: the runs have no {metric!r}. {suggest(metric, known)}")
 
 
 @contextmanager
@@ -72,9 +79,8 @@ def run_trial(experiment: Experiment, trial: Trial, file: Path, study_id: str, d
         except Pruned:
             scores = {"failure": "pruned"}
         except Exception as error:
-            return (
-                scores := {"failure": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
-            )  # tried again next time
+            scores = {"failure": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+            return scores  # with no file, so that it is tried again next time
         finally:
             if tracker:
                 tracker.finish(scores, {}, None)

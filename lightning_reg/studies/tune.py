@@ -9,9 +9,9 @@ from lightning_reg.diagnostics.advice import higher_is_better
 from lightning_reg.errors import InputError
 from lightning_reg.files import write_text
 from lightning_reg.studies.grids import Grid, Over, grids_for, with_values
-from lightning_reg.studies.metrics import check_metric
 from lightning_reg.studies.search import Candidate, fold_trials, search_jointly
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult
+from lightning_reg.studies.trial import check_metric
 
 _MOST_EXTENSIONS = 3
 _REFINEMENTS = 2
@@ -80,7 +80,7 @@ class _Judge:
     def metric_in(self, scores: Mapping[str, Any]) -> str:
         # The plain loss would count smoothing's caution against it, which calibration takes away.
         default = "val_loss_calibrated" if self._calibrated and "val_loss_calibrated" in scores else "val_loss"
-        check_metric(self._metric or default, dict(scores))
+        check_metric(self._metric or default, scores)
         return self._metric or default
 
     def score(self, candidate: Candidate) -> float:

@@ -70,6 +70,29 @@ def test_ablate_finds_what_hurts_and_what_does_nothing_reads_the_data_once_and_c
     assert (len({each.run_id for each in runs}), {each.run_group for each in runs}) == (8, {"study"})
 
 
+@pytest.mark.parametrize(("alone", "word"), [((), "with"), (["--alone"], "only")])
+def test_ablate_tries_regularisers_that_the_recipe_lacks(alone, word, capsys):
+    Path("r.yaml").write_text(linear("regularize.max_norm.radius=1000").as_yaml())
+    added = ["--add", "ema", "--add", "penalty.l2=1", "--add", "regularize.penalty.l1=0.01"]
+    assert main(["ablate", "r.yaml", *added, *alone, "--jobs", "1", "out=study"]) == 0
+    lines = {" ".join(line.split()[:2]): line for line in capsys.readouterr().out.splitlines()}
+    assert lines[f"{word} penalty"].endswith("hurts")
+    assert f"{word} ema" in lines
+    rows = list(csv.DictReader(Path("study/results.csv").read_text().splitlines()))
+    by_hand = run("r.yaml", "regularize.penalty={l1: 0.01, l2: 1}", "seed=0")
+    assert next(float(r["val_rmse"]) for r in rows if r["variant"] == f"{word} penalty") == by_hand["val_rmse"]
+
+
+@pytest.mark.parametrize(
+    ("add", "message"),
+    [("ema.decay=0.9", "has ema already"), ("swaa", "Did you mean 'swa'"), ("dropout", "dropout.rate: is needed")],
+)
+def test_a_wrong_addition_is_refused_before_anything_is_written(add, message):
+    with pytest.raises(reg.InputError, match=message):
+        reg.ablate(linear("regularize.ema={}"), add=add, out="study")
+    assert not Path("study").exists()
+
+
 def test_the_command_runs_trials_side_by_side_with_the_same_results(capsys):
     Path("r.yaml").write_text(linear("regularize.penalty.l2=1", "regularize.ema={}").as_yaml())
     for jobs in "12":
