@@ -14,7 +14,7 @@ from .callbacks.sam import SAM as SAM
 from .callbacks.soft_targets import LabelSmoothing as LabelSmoothing
 from .callbacks.soft_targets import Mix as Mix
 from .callbacks.swa import SWA as SWA
-from .data.audio import AudioDataModule as AudioDataModule
+from .data.audio.module import AudioDataModule as AudioDataModule
 from .data.image.module import ImageDataModule as ImageDataModule
 from .data.tabular.module import TabularDataModule as TabularDataModule
 from .data.text.corpus import CorpusDataModule as CorpusDataModule

@@ -14,10 +14,12 @@ from lightning_reg.errors import ArgumentError, suggest
 
 Probability = Annotated[float, Ge(0), Le(1)]
 Fraction = Annotated[float, Ge(0), Lt(1)]
+Share = Annotated[Fraction, Gt(0)]
 Positive = Annotated[float, Gt(0), AllowInfNan(False)]
 NonNegative = Annotated[float, Ge(0), AllowInfNan(False)]
 Count = Annotated[int, Ge(0)]
 PositiveCount = Annotated[int, Ge(1)]
+AtLeastTwo = Annotated[int, Ge(2)]
 
 P = ParamSpec("P")
 R = TypeVar("R")

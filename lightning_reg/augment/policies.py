@@ -7,14 +7,12 @@ import numpy as np
 from annotated_types import Ge, Le
 from torch import Tensor
 
-from lightning_reg.arguments import Count, Positive, PositiveCount, checked
+from lightning_reg.arguments import AtLeastTwo, Count, Positive, PositiveCount, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import EnumAsValue, Fill, Interpolation, Transform
 from lightning_reg.augment.menu import Menu, Scale
 from lightning_reg.augment.operations import Canvas
 from lightning_reg.errors import ArgumentError
-
-Bins = Annotated[int, Ge(2)]
 
 # Every policy lists the operations in this order. Identity comes first, so that 0 skips a turn.
 _BASIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Posterize", "Solarize")
@@ -68,7 +66,7 @@ class RandAugment(_Policy):
         self,
         num_ops: Count = 2,
         magnitude: Count = 9,
-        num_magnitude_bins: Bins = 31,
+        num_magnitude_bins: AtLeastTwo = 31,
         interpolation: Interpolation = "nearest",
         fill: Fill = None,
     ) -> None:
@@ -95,7 +93,7 @@ class TrivialAugmentWide(_Policy):
 
     @checked
     def __init__(
-        self, num_magnitude_bins: Bins = 31, interpolation: Interpolation = "nearest", fill: Fill = None
+        self, num_magnitude_bins: AtLeastTwo = 31, interpolation: Interpolation = "nearest", fill: Fill = None
     ) -> None:
         self.num_magnitude_bins = num_magnitude_bins
         self.interpolation = interpolation

@@ -5,10 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_reg.arguments import checked
+from lightning_reg.arguments import Share, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
-from lightning_reg.augment.tokens import Share
 from lightning_reg.errors import ArgumentError
 
 _WORD = re.compile(r"\w+(?:['’]\w+)?")

@@ -4,16 +4,15 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from annotated_types import Ge, Gt
+from annotated_types import Ge
 from torch import Tensor
 
-from lightning_reg.arguments import Count, Fraction, checked
+from lightning_reg.arguments import Count, Share, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
 from lightning_reg.augment.primitives.plans import Array
 from lightning_reg.errors import ArgumentError
-
-Share = Annotated[Fraction, Gt(0)]
+from lightning_reg.functional.devices import to_device
 
 
 class RandomMasking(Transform):
@@ -36,7 +35,7 @@ class RandomMasking(Transform):
             )
         if self.mask_id is None:
             raise ArgumentError("mask_id", f"is needed: the token that {name} writes.")
-        chosen = torch.from_numpy(self._choose(draws.generator(), *ids.shape)).to(ids.device, non_blocking=True)
+        chosen = to_device(torch.from_numpy(self._choose(draws.generator(), *ids.shape)), ids.device)
         for special in self.special_ids:
             chosen &= ids != special
         return ids.masked_fill(chosen, self.mask_id)

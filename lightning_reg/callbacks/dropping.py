@@ -1,14 +1,13 @@
 """Stochastic depth and dropout, on a schedule."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from annotated_types import Gt
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_reg.arguments import Fraction, checked
+from lightning_reg.arguments import Share, checked
 from lightning_reg.callbacks.base import Regularizer, progress, require_length
 from lightning_reg.callbacks.first_step import is_compiled
 from lightning_reg.errors import InputError
@@ -18,7 +17,6 @@ from lightning_reg.nn.overrides import Overrides
 from lightning_reg.nn.selection import Patterns, matching, select_layers
 from lightning_reg.nn.stochastic_depth import DroppedBlock, find_blocks
 
-Rate = Annotated[Fraction, Gt(0)]
 Blocks = str | type[nn.Module] | Sequence[str | type[nn.Module] | nn.Module] | nn.ModuleList | nn.Sequential
 
 # A compiled graph holds its dropout rate as a constant, so under `torch.compile` a schedule has this many steps.
@@ -50,7 +48,7 @@ class StochasticDepth(_ScheduledRate):
     order = 20
 
     @checked
-    def __init__(self, rate: Rate = 0.1, schedule: Schedule = "constant", blocks: Blocks | None = None) -> None:
+    def __init__(self, rate: Share = 0.1, schedule: Schedule = "constant", blocks: Blocks | None = None) -> None:
         self.rate, self.schedule, self.blocks = rate, schedule, blocks
         self.reset()
 
@@ -105,7 +103,7 @@ class DropoutSchedule(_ScheduledRate):
 
     @checked
     def __init__(
-        self, rate: Rate, schedule: Schedule = "constant", *, include: Patterns = None, exclude: Patterns = None
+        self, rate: Share, schedule: Schedule = "constant", *, include: Patterns = None, exclude: Patterns = None
     ) -> None:
         self.rate, self.schedule, self.include, self.exclude = rate, schedule, include, exclude
         self.reset()

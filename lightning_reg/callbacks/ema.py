@@ -28,7 +28,7 @@ class EMA(Averager):
     def __init__(
         self, decay: Fraction = 0.999, warmup: bool = True, every_n_steps: PositiveCount = 1, *, start_step: Count = 0
     ) -> None:
-        self.decay, self.warmup, self.every_n_steps, self.start_step = (decay, warmup, every_n_steps, start_step)
+        self.decay, self.warmup, self.every_n_steps, self.start_step = decay, warmup, every_n_steps, start_step
         self.reset()
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,13 +1,12 @@
 """BatchNorm as a source of noise."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from annotated_types import Ge
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_reg.arguments import checked
+from lightning_reg.arguments import AtLeastTwo, checked
 from lightning_reg.callbacks.base import Regularizer
 from lightning_reg.errors import InputError
 from lightning_reg.nn.batch_norm import BatchNorm, in_ghost_batches
@@ -20,7 +19,7 @@ class GhostBatchNorm(Regularizer):
     order = 22
 
     @checked
-    def __init__(self, size: Annotated[int, Ge(2)] = 32) -> None:
+    def __init__(self, size: AtLeastTwo = 32) -> None:
         self.size = size
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Overrides) -> None:

@@ -3,17 +3,17 @@
 from collections.abc import MutableMapping, MutableSequence, Sequence
 from typing import Annotated, Any
 
-from annotated_types import Ge, Gt
+from annotated_types import Gt
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_reg.arguments import Fraction, NonNegative, Probability, checked
+from lightning_reg.arguments import AtLeastTwo, NonNegative, Probability, Share, checked
 from lightning_reg.callbacks.base import Regularizer
 from lightning_reg.errors import InputError
 from lightning_reg.functional.targets import smooth, soft_targets
 
 Key = int | str
-ClassCount = Annotated[int, Ge(2)]
+
 
 # Tried in turn when a batch is a dict and no key is given.
 _USUAL_KEYS = {
@@ -59,7 +59,7 @@ class Mix(Regularizer):
     @checked
     def __init__(
         self,
-        num_classes: ClassCount | None,
+        num_classes: AtLeastTwo | None,
         mixup_alpha: NonNegative = 0.2,
         cutmix_alpha: NonNegative = 1.0,
         *,
@@ -69,7 +69,7 @@ class Mix(Regularizer):
     ) -> None:
         from lightning_reg.augment import RandomMix
 
-        self.num_classes, self.mixup_alpha, self.cutmix_alpha, self.p = (num_classes, mixup_alpha, cutmix_alpha, p)
+        self.num_classes, self.mixup_alpha, self.cutmix_alpha, self.p = num_classes, mixup_alpha, cutmix_alpha, p
         self.input_key, self.target_key = input_key, target_key
         self._mix = RandomMix(num_classes, mixup_alpha, cutmix_alpha, p)
 
@@ -106,9 +106,7 @@ class LabelSmoothing(Regularizer):
     order = 11
 
     @checked
-    def __init__(
-        self, num_classes: ClassCount, epsilon: Annotated[Fraction, Gt(0)] = 0.1, *, target_key: Key | None = None
-    ) -> None:
+    def __init__(self, num_classes: AtLeastTwo, epsilon: Share = 0.1, *, target_key: Key | None = None) -> None:
         self.num_classes, self.epsilon, self.target_key = num_classes, epsilon, target_key
 
     @property

@@ -4,20 +4,21 @@ import copy
 import os
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
 
+import joblib
 import numpy as np
-from annotated_types import Ge, Gt, Lt
+from annotated_types import Ge, Lt
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_reg.arguments import Count, Fraction, PositiveCount, checked
+from lightning_reg.arguments import AtLeastTwo, Count, Fraction, PositiveCount, Share, checked
 from lightning_reg.augment import Compose
+from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import BatchLoader, Stages
 from lightning_reg.data.splits import Index, Rows, make_splits
 from lightning_reg.errors import ArgumentError, InputError, RegularizationWarning
@@ -25,29 +26,6 @@ from lightning_reg.formats import FORMAT_VERSION, check_version
 
 Source = str | Path | Dataset
 Seed = Annotated[int, Ge(0), Lt(2**32)]
-
-
-@dataclass
-class Encoder:
-    """Turns new inputs into model inputs as evaluation does. Its fields are plain values, so it can be stored."""
-
-    kind: ClassVar[str]
-
-    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
-        """Yield the names of the inputs, where they have any, and their batch, in order."""
-        raise NotImplementedError
-
-    def example(self) -> Tensor:
-        """Return a batch of two made-up inputs."""
-        raise NotImplementedError
-
-    def model_args(self) -> dict[str, Any]:
-        """Return what a named model has to know about these inputs."""
-        raise NotImplementedError
-
-    def display(self, x: Tensor) -> Any:
-        """Return a batch as a person would look at it: pictures, sentences or rows."""
-        raise NotImplementedError
 
 
 E = TypeVar("E", bound=Encoder)
@@ -76,10 +54,10 @@ class DataModule(LightningDataModule, Generic[E]):
         self,
         *,
         batch_size: PositiveCount = 64,
-        val_fraction: Annotated[Fraction, Gt(0)] = 0.1,
+        val_fraction: Share = 0.1,
         test_fraction: Fraction = 0.15,
-        per_class: Annotated[int, Ge(2)] | None = None,
-        fold: tuple[Count, Annotated[int, Ge(2)]] | None = None,
+        per_class: AtLeastTwo | None = None,
+        fold: tuple[Count, AtLeastTwo] | None = None,
         resample: Seed | None = None,
         seed: Seed | None = None,
         num_workers: Count | None = None,
@@ -192,8 +170,8 @@ class DataModule(LightningDataModule, Generic[E]):
         stages = self.stages(split)
         workers = self.num_workers
         if workers is None:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            workers = min(16, cores // (trainer.num_devices if trainer else 1)) if self._streams(split) else 0
+            processes = trainer.num_devices if trainer else 1
+            workers = min(16, joblib.cpu_count() // processes) if self._streams(split) else 0
         return BatchLoader(
             self.splits[split],
             self.index.targets,

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_reg.data.splits import Rows
 from lightning_reg.errors import InputError
+from lightning_reg.functional.devices import to_device
 
 _BATCHES_SORTED_TOGETHER = 4
 
@@ -162,15 +163,11 @@ class BatchLoader:
             batch = (x, torch.from_numpy(self._targets[ticket.rows]))
             with seeded(ticket.seeds[1]):
                 if self._device.type != "cpu":
-                    x, y = apply_to_collection(batch, Tensor, self._upload)
+                    x, y = apply_to_collection(batch, Tensor, to_device, self._device)
                     batch = (self._stages.augment(x), y)
                 torch.default_generator.manual_seed(ticket.seeds[2])
                 batch = self._stages.finish(*batch)
             yield list(batch)
-
-    def _upload(self, tensor: Tensor) -> Tensor:
-        is_cuda = self._device.type == "cuda"
-        return (tensor.pin_memory() if is_cuda else tensor).to(self._device, non_blocking=is_cuda)
 
     def _plan(self, epoch: int) -> list[_Ticket]:
         seeds = np.random.default_rng([self._seed, epoch, 1 + self._rank]).integers(2**62, size=(len(self), 3))

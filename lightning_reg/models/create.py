@@ -34,10 +34,10 @@ _INPUT_FACTS = {
 def create_model(name: str, num_outputs: int, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
     """Make a bundled net, a Hugging Face text encoder (`hf:NAME`), or any of timm's models."""
     if name.startswith(HUGGING_FACE):
-        from lightning_reg.models.text_encoder import TextEncoder
+        from lightning_reg.models.hugging_face import HuggingFaceClassifier
 
-        arguments = _taken_by(TextEncoder, name, arguments)
-        return TextEncoder(name.removeprefix(HUGGING_FACE), num_outputs, pretrained, **arguments)
+        arguments = _taken_by(HuggingFaceClassifier, name, arguments)
+        return HuggingFaceClassifier(name.removeprefix(HUGGING_FACE), num_outputs, pretrained, **arguments)
     if name in BUNDLED:
         if pretrained:
             raise ArgumentError("pretrained", f"{name} has no pretrained weights.")

@@ -114,6 +114,10 @@ class LitModule(LightningModule):
         return self.trainer.callbacks  # type: ignore[attr-defined]
 
     @property
+    def _smoothed_by_callback(self) -> float:
+        return sum(getattr(callback, "target_smoothing", 0.0) for callback in self._callbacks)
+
+    @property
     def _training_targets(self) -> Any:
         """Those of one of our DataModules, or None."""
         return getattr(self.trainer.datamodule, "training_targets", None)  # type: ignore[attr-defined]
@@ -168,8 +172,7 @@ class LitModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         self.log("lr", float(self.trainer.optimizers[0].param_groups[0]["lr"]), sync_dist=True)
-        by_callback = any(hasattr(callback, "target_smoothing") for callback in self._callbacks)
-        for name in ("weight_decay",) if by_callback else ("weight_decay", "label_smoothing"):
+        for name in ("weight_decay",) if self._smoothed_by_callback else ("weight_decay", "label_smoothing"):
             if self.hparams.get(name):
                 self.log(f"reg/{name}", self.hparams[name], sync_dist=True)
 
@@ -200,9 +203,11 @@ class LitModule(LightningModule):
                     y.to(self.device),
                 )
 
-    def score(self, pairs: Iterable[tuple[Tensor, Tensor]], across_processes: bool = False) -> dict[str, float]:
+    def score(
+        self, pairs: Iterable[tuple[Tensor, Tensor]], across_processes: bool = False, for_test: bool = False
+    ) -> dict[str, float]:
         """Return the loss and the metrics of pairs from `outputs`."""
-        metrics = {name: metric.to(self.device) for name, metric in self._all_metrics().items()}
+        metrics = {name: metric.to(self.device) for name, metric in self._all_metrics(for_test).items()}
         for metric in metrics.values():
             metric._to_sync = metric.sync_on_compute = across_processes
         for outputs, targets in pairs:

@@ -1,16 +1,15 @@
 """Classification."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from annotated_types import Ge
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCalibrationError
 
-from lightning_reg.arguments import Fraction, NonNegative, Positive, checked
+from lightning_reg.arguments import AtLeastTwo, Fraction, NonNegative, Positive, checked
 from lightning_reg.errors import ArgumentError
 from lightning_reg.functional.losses import cross_entropy
 from lightning_reg.functional.targets import IGNORE_INDEX, hard_labels, unsmooth
@@ -35,7 +34,7 @@ class LitClassifier(LitModule):
     def __init__(
         self,
         model: str | nn.Module,
-        num_classes: Annotated[int, Ge(2)],
+        num_classes: AtLeastTwo,
         pretrained: bool = False,
         *,
         label_smoothing: Fraction = 0.1,
@@ -50,7 +49,7 @@ class LitClassifier(LitModule):
                 raise ArgumentError("class_weights", f"has {len(class_weights)} values for {num_classes} classes.")
         self.num_classes = num_classes
         self.expects_colour = isinstance(model, str) and "in_chans" not in (shared.get("model_args") or {})
-        self._smoothed_by_callback = 0.0
+        self._epsilon_in_targets = 0.0
         self._class_weights: Tensor | None = None
         self._finish_init(
             num_classes=num_classes,
@@ -75,7 +74,7 @@ class LitClassifier(LitModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         self.hparams["temperature"] = 1.0
-        self._smoothed_by_callback = sum(getattr(c, "target_smoothing", 0.0) for c in self._callbacks)
+        self._epsilon_in_targets = self._smoothed_by_callback
         weights = self.hparams["class_weights"]
         if weights == "balanced":
             targets = self._training_targets
@@ -87,11 +86,11 @@ class LitClassifier(LitModule):
         )
 
     def _training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if not self._smoothed_by_callback:
+        if not self._epsilon_in_targets:
             return cross_entropy(outputs, targets, self.hparams["label_smoothing"], self._class_weights)
         # Class weights apply before smoothing, wherever that was done.
-        targets = unsmooth(targets, self._smoothed_by_callback)
-        return cross_entropy(outputs, targets, self._smoothed_by_callback, self._class_weights)
+        targets = unsmooth(targets, self._epsilon_in_targets)
+        return cross_entropy(outputs, targets, self._epsilon_in_targets, self._class_weights)
 
     def _metrics(self) -> Metrics:
         common: dict[str, Any] = {"num_classes": self.num_classes, "ignore_index": IGNORE_INDEX, "validate_args": False}

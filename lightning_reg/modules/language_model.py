@@ -1,12 +1,11 @@
 """Next-token prediction."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from annotated_types import Ge
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Fraction, checked
+from lightning_reg.arguments import AtLeastTwo, Fraction, checked
 from lightning_reg.functional.targets import IGNORE_INDEX
 from lightning_reg.modules.base import LitModule, Metrics
 from lightning_reg.modules.metrics import Mean, Perplexity
@@ -27,7 +26,7 @@ class LitLanguageModel(LitModule):
     def __init__(
         self,
         model: str | nn.Module,
-        vocab_size: Annotated[int, Ge(2)],
+        vocab_size: AtLeastTwo,
         pretrained: bool = False,
         *,
         label_smoothing: Fraction = 0.1,

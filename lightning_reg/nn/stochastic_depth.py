@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_reg.functional.devices import to_device
 from lightning_reg.nn.overrides import Overrides
 
 # Where timm's blocks pass a branch just before adding it, whatever rate they were built with.
@@ -92,7 +93,7 @@ class DroppedBlock:
         kept = draw_kept(len(x), self.rate) if self.rate else None
         if kept is None:
             return self._forward(x, *args, **kwargs)
-        kept = (kept.pin_memory() if x.is_cuda else kept).to(x.device, non_blocking=True)
+        kept = to_device(kept, x.device)
         scale = len(x) / len(kept)
         # Another argument, such as an attention mask, may have a row for each sample too.
         alone = all(value is None or isinstance(value, int | float | str) for value in (*args, *kwargs.values()))

@@ -1,19 +1,15 @@
 """From a recipe to the objects that train. Every mistake in it is found here, before any file is written."""
 
-import math
 import os
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer, seed_everything
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
-from lightning_reg.arguments import PositiveCount, check_argument, check_names, checked, parameters_of
-from lightning_reg.callbacks.base import is_dev_run
+from lightning_reg.arguments import check_argument, check_names
 from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.exact_resume import ExactResume
 from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
@@ -23,6 +19,7 @@ from lightning_reg.models.create import BUNDLED, HUGGING_FACE
 from lightning_reg.modules.base import LitModule
 from lightning_reg.runs import entries
 from lightning_reg.runs.recipe import Recipe, without_nulls
+from lightning_reg.runs.trainer import build_trainer, trainer_settings
 
 DATA_MODULES = {
     "image": "ImageDataModule",
@@ -43,29 +40,6 @@ _OPTIMIZER_KEYS = (
     "decay_exclude",
 )
 _MODULE_KEYS = ("pretrained", "class_weights", "bf16", "channels_last", "compile")
-# A run provides these itself.
-_RESERVED_TRAINER_KEYS = {
-    "callbacks",
-    "logger",
-    "default_root_dir",
-    "enable_checkpointing",
-    "barebones",
-    "plugins",
-    "overfit_batches",
-}
-
-
-class Length:
-    """A run's length for data of any size. It applies unless `trainer` gives max_epochs or max_steps."""
-
-    @checked
-    def __init__(self, epochs: PositiveCount = 30, min_steps: PositiveCount = 1) -> None:
-        self.epochs, self.min_steps = epochs, min_steps
-
-    def trainer_arguments(self, steps_per_epoch: int) -> dict[str, int]:
-        # Small data gets more epochs, but no more validations, so that patience keeps its meaning.
-        stretch = math.ceil(self.min_steps / (self.epochs * steps_per_epoch))
-        return {"max_epochs": self.epochs * stretch, "check_val_every_n_epoch": stretch}
 
 
 @dataclass
@@ -76,6 +50,9 @@ class Parts:
     data: DataModule[Any]
     module: LitModule
     callbacks: list[Callback]
+
+    def trainer(self, callbacks: list[Callback], **fixed: Any) -> Trainer:
+        return build_trainer(self.recipe, self.data, [*self.callbacks, *callbacks], **fixed)
 
 
 def _top_level(seed: Seed = 0, calibrate: bool = True, out: str = "", resume: str = "") -> None:
@@ -201,41 +178,3 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> 
             raise recipe.error(
                 "model.name", f"does not fit this data, whose batches have the shape {tuple(x.shape)}: {cause}"
             ) from None
-
-
-def trainer_settings(recipe: Recipe) -> dict[str, Any]:
-    settings = recipe.section("trainer")
-    with recipe.blame("trainer"):
-        for name in _RESERVED_TRAINER_KEYS & settings.keys():
-            raise ArgumentError(name, "cannot be set in a recipe. Use our module and data under your own Trainer.")
-        check_names(None, settings, parameters_of(Trainer).keys())
-        settings = without_nulls(settings)
-        for name, value in settings.items():
-            check_argument(Trainer.__init__, name, value)
-            if name in ("max_epochs", "max_steps") and value == 0:
-                raise ArgumentError(name, "should be at least 1, got 0.")
-    return settings
-
-
-def build_trainer(parts: Parts, callbacks: list[Callback], **fixed: Any) -> Trainer:
-    """Return a Trainer with no logger. `fixed` wins over the recipe."""
-    recipe = parts.recipe
-    defaults = {"num_sanity_val_steps": 0, "enable_model_summary": False, "enable_autolog_hparams": False}
-    settings: dict[str, Any] = defaults | trainer_settings(recipe) | fixed
-    sharded = settings.get("strategy") == "fsdp2"
-    try:
-        if sharded:
-            settings["strategy"] = "ddp"  # only to count the processes
-            processes = Trainer(**settings, logger=False).world_size
-            settings["strategy"] = ModelParallelStrategy(processes, 1, save_distributed_checkpoint=False)
-        trainer = Trainer(**settings, callbacks=[*parts.callbacks, *callbacks], logger=False)
-    except (MisconfigurationException, ValueError, TypeError) as error:
-        raise InputError(f"trainer: {' '.join(str(error).split())}") from None
-    with recipe.blame("length"):
-        length = entries.construct(Length, recipe.section("length"), {})
-    if not {"max_epochs", "max_steps"} & settings.keys() and not is_dev_run(trainer):
-        batch = parts.data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-        planned = length.trainer_arguments(math.ceil(len(parts.data.splits["train"]) / batch))
-        trainer.fit_loop.max_epochs = planned["max_epochs"]
-        trainer.check_val_every_n_epoch = settings.get("check_val_every_n_epoch", planned["check_val_every_n_epoch"])
-    return trainer

@@ -28,12 +28,11 @@ def evaluate(module: LitModule, data: DataModule[Any], calibrate: bool, test: bo
         if data.encoder.kind != "corpus":
             pairs = [tuple(torch.cat(parts) for parts in zip(*pairs, strict=True))]
             result.outputs, result.targets = (tensor.cpu() for tensor in pairs[0])
-        scores = module.score(pairs)
+        scores = module.score(pairs, for_test=split == "test")
         if calibrate and split == "val" and pairs[0][0].isfinite().all():
             module.hparams["temperature"] = result.scores["temperature"] = fit_temperature(*pairs[0])
         elif calibrate:
             before = {f"{name}_uncalibrated": scores[name] for name in ("loss", "ece")}
-            scores = module.score([(module.calibrated(pairs[0][0]), pairs[0][1])]) | before
+            scores = module.score([(module.calibrated(pairs[0][0]), pairs[0][1])], for_test=split == "test") | before
         result.scores |= {f"{split}_{name}": value for name, value in scores.items()}
-    result.scores.pop("test_loss_calibrated", None)  # its temperature would be chosen on the test split
     return result

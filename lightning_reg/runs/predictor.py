@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_reg.data.base import Encoder
+from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import seeded
 from lightning_reg.diagnostics.uncertainty import mc_dropout
 from lightning_reg.errors import InputError
@@ -24,7 +24,7 @@ from lightning_reg.runs.stored import StoredModel
 
 _ENCODERS = {
     "image": "image.encoder:ImageEncoder",
-    "audio": "audio:AudioEncoder",
+    "audio": "audio.encoder:AudioEncoder",
     "text": "text.tokenizer:TextEncoder",
     "corpus": "text.corpus:CorpusEncoder",
     "tabular": "tabular.encoder:TabularEncoder",

@@ -8,13 +8,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lightning_reg.errors import ArgumentError, InputError, suggest
+from lightning_reg.runs.yaml_text import MAX_DEPTH, dump_yaml, parse_yaml
 
 MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
-MAX_VALUES = 100_000  # with aliases expanded
 MAX_EXTENDS = 32
 
 COMMAND_LINE = "command line"
@@ -22,33 +19,6 @@ COMMAND_LINE = "command line"
 _TEXT_KEYS = re.compile(r"out|resume|extends|data\.(\w*path|target|text|group)|wandb\.(?!tags)\w+")
 
 Tree = dict[str, Any]
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number and a date as text, and refuses what YAML would let pass silently."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-                if value.tag.endswith(":null") and not value.value:
-                    problem = f"{key.value!r} has no value. Write {{}} for its defaults, or null to remove it"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would read as a number."""
-
-
-for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-    )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 @dataclass
@@ -95,7 +65,7 @@ class Recipe:
             raise self.error(key, error.problem) from None
 
     def as_yaml(self) -> str:
-        return yaml.dump(without_nulls(self.settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        return dump_yaml(without_nulls(self.settings))
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
@@ -127,7 +97,7 @@ def parse_override(override: str) -> Tree:
     if not text:
         raise InputError(f"{key}: has no value. Write {key}=null to remove it.")
     is_text = _TEXT_KEYS.fullmatch(key) and text != "null"
-    return nested(key, text if is_text else _parse(text, f"The value of {key}"))
+    return nested(key, text if is_text else parse_yaml(text, f"The value of {key}"))
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -195,38 +165,10 @@ def copy_recipe(name: str, destination: str | None, overrides: Sequence[str] = (
 def _read(path: Path, label: str) -> Tree:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{label} is larger than {MAX_BYTES:,} bytes, the limit for a recipe.")
-    tree = _parse(path.read_bytes(), label)
+    tree = parse_yaml(path.read_bytes(), label)
     if not isinstance(tree, dict):
         raise InputError(f"{label} is not a recipe: it should hold settings such as `data:` and `model:`.")
     return tree
-
-
-def _parse(text: str | bytes, label: str) -> Any:
-    try:
-        _check_size(yaml.parse(text, _Loader), label)
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        raise InputError(f"{label}{line}: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise InputError(f"{label} is not text in UTF-8. Save it with that encoding.") from None
-
-
-def _check_size(events: Iterable[Any], label: str) -> None:
-    """Refuse deep nesting, and aliases that multiply, before anything is built."""
-    count = 0
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    for event in events:
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-            sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            sizes[anchor] = count - start
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_DEPTH or count > MAX_VALUES:
-            raise InputError(f"{label} passes the limits for a recipe: {MAX_DEPTH} levels and {MAX_VALUES:,} values.")
 
 
 def _keys(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

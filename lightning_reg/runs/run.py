@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning_reg.errors import InputError, RunError
 from lightning_reg.files import replacing, write_text
 from lightning_reg.runs import report
-from lightning_reg.runs.build import Parts, build, build_module, build_trainer
+from lightning_reg.runs.build import Parts, build, build_module
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.folder import RunFolder, claim_folder, write_json
 from lightning_reg.runs.progress import RunProgress
@@ -43,8 +43,8 @@ def run_request(request: Request) -> Result | None:
     tracker = Tracker.of(recipe)
     parts = build(recipe)
     recorder = RunRecorder()
-    trainer = build_trainer(
-        parts, [recorder, RunProgress()] if recipe.get("trainer.enable_progress_bar", True) else [recorder]
+    trainer = parts.trainer(
+        [recorder, RunProgress()] if recipe.get("trainer.enable_progress_bar", True) else [recorder]
     )
     checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
     if checkpoint:

@@ -17,10 +17,11 @@ from lightning_reg.callbacks.soft_targets import LabelSmoothing
 from lightning_reg.data.base import DataModule
 from lightning_reg.errors import InputError
 from lightning_reg.runs import entries
-from lightning_reg.runs.build import build, build_trainer, trainer_settings
+from lightning_reg.runs.build import build
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.recipe import Recipe, without_nulls
 from lightning_reg.runs.recording import History
+from lightning_reg.runs.trainer import trainer_settings
 
 
 @dataclass
@@ -45,13 +46,13 @@ class Fitted:
 
 class RecipeExperiment:
     def check(self, recipe: Recipe) -> None:
-        build_trainer(build(_without_test(recipe)), [], **Harness().trainer_arguments())
+        build(_without_test(recipe)).trainer([], **Harness().trainer_arguments())
 
     def fit(self, recipe: Recipe, harness: Harness) -> Fitted:
         # No study reads the gap.
         recipe = recipe.merged({"monitor": False})
         parts, history = build(recipe if harness.test else _without_test(recipe)), History()
-        trainer = build_trainer(parts, [history, *harness.callbacks], **harness.trainer_arguments())
+        trainer = parts.trainer([history, *harness.callbacks], **harness.trainer_arguments())
         trainer.loggers = harness.loggers
         trainer.fit(parts.module, parts.data)
         evaluation = evaluate(parts.module.to(trainer.strategy.root_device), parts.data, parts.calibrate, harness.test)
@@ -99,7 +100,6 @@ class OwnExperiment:
             return entries.construct(self.module, recipe.section("model"), {}), callbacks
 
     def fit(self, recipe: Recipe, harness: Harness) -> Fitted:
-
         if harness.test:
             raise InputError("A study of your own module scores the validation data only.")
         module, callbacks = self._prepare(recipe)

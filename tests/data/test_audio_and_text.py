@@ -7,7 +7,8 @@ import torch
 
 import lightning_reg as reg
 from lightning_reg import augment
-from lightning_reg.data.audio import AudioEncoder, read_clip
+from lightning_reg.data.audio.decode import read_clip
+from lightning_reg.data.audio.encoder import AudioEncoder
 from tests.commands import audio_folder, text_file, tone
 from tests.data.batches import everything, same
 

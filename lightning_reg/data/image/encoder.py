@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_reg.augment import Normalize
-from lightning_reg.data.base import Encoder
+from lightning_reg.augment.primitives.cpu import as_batch
+from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.folders import input_batches
 from lightning_reg.data.image.decode import SUFFIXES, as_pixels, read_image
-from lightning_reg.data.image.reading import CentreCrop, as_batch, in_threads
+from lightning_reg.data.image.reading import CentreCrop, in_threads
 
 
 @dataclass

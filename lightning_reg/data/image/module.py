@@ -78,7 +78,7 @@ class ImageDataModule(DataModule[ImageEncoder]):
             raise ArgumentError("path", "is needed: a folder that holds a folder of images for each class.")
         if (mean is None) != (std is None):
             raise ArgumentError("mean" if mean is None else "std", "is needed too: give both mean and std, or neither.")
-        self.path, self.val_path, self.test_path, self.name, self.download = (path, val_path, test_path, name, download)
+        self.path, self.val_path, self.test_path, self.name, self.download = path, val_path, test_path, name, download
         self.image_size, self.transform, self.group, self.channels = image_size, transform, group, channels
         self.statistics: tuple[Any, Any] | None = None if mean is None else (mean, std)
         self.cache_gb = cache_gb
@@ -193,8 +193,9 @@ class ImageDataModule(DataModule[ImageEncoder]):
         if on_host > in_floats:
             raise ArgumentError("transform", "albumentations and torchvision steps go before Normalize and mixing.")
         finish = Compose([encoder.normalize, *(step for step in steps[in_floats:] if not isinstance(step, Normalize))])
-        load = partial(_then, load, Compose(steps[:on_host]))
-        return Stages(load, Compose(steps[on_host:in_floats]), _Finish(finish, self._channels_last))
+        return Stages(
+            Compose([load, *steps[:on_host]]), Compose(steps[on_host:in_floats]), _Finish(finish, self._channels_last)
+        )
 
     def _streams(self, split: str) -> bool:
         on_accelerator = self.trainer is not None and self.trainer.strategy.root_device.type != "cpu"
@@ -227,10 +228,6 @@ class _Finish:
         x, y = self._steps(x, y)
         # The layout passes through convolutions, and would break a `view` in a module that does not expect it.
         return x if self._channels_last else x.clone(memory_format=torch.contiguous_format), y
-
-
-def _then(load: Callable[[Rows], Tensor], steps: Compose, rows: Rows) -> Tensor:
-    return steps(load(rows))
 
 
 def _each_whole(store: ImageStore, transform: PerImage, rows: Rows) -> Tensor:

@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lightning_reg.augment.primitives.cpu import as_batch
 from lightning_reg.data.image.decode import as_pixels
-from lightning_reg.data.image.reading import Size, as_batch
+from lightning_reg.data.image.reading import Size
 from lightning_reg.data.loader import seeded
 from lightning_reg.errors import InputError
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_reg.augment import RandomResizedCrop
-from lightning_reg.augment.primitives.cpu import resize_into
+from lightning_reg.augment.primitives.cpu import as_batch, resize_into
 from lightning_reg.data.image.decode import Reduction
 from lightning_reg.data.image.sources import FileImages, Images
 from lightning_reg.data.splits import Rows, spread
@@ -58,10 +58,6 @@ def _resized(image: np.ndarray, size: Size) -> np.ndarray:
     out = np.empty((*size, image.shape[2]), np.uint8)
     resize_into(image, out)
     return out
-
-
-def as_batch(images: np.ndarray) -> Tensor:
-    return torch.from_numpy(images).permute(0, 3, 1, 2)
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any], pixels: int) -> Iterable[Any]:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_reg.data.base import Encoder
 from lightning_reg.data.cells import MISSING, as_days, as_numbers, unit_of
+from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.table_files import Table, plain, read_chunks
 from lightning_reg.errors import InputError
 

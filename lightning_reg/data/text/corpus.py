@@ -11,7 +11,7 @@ from annotated_types import Ge
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from lightning_reg.arguments import checked
+from lightning_reg.arguments import AtLeastTwo, checked
 from lightning_reg.augment import Compose
 from lightning_reg.data.base import DataModule, given_splits
 from lightning_reg.data.folders import existing
@@ -55,7 +55,7 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
     def __init__(
         self,
         path: str | Path,
-        context: Annotated[int, Ge(2)] = 128,
+        context: AtLeastTwo = 128,
         *,
         vocab_size: Annotated[int, Ge(259)] = 2000,
         transform: Any = None,
@@ -65,7 +65,7 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        self.context, self.vocab_size, self.transform, self.encoding = (context, vocab_size, transform, encoding)
+        self.context, self.vocab_size, self.transform, self.encoding = context, vocab_size, transform, encoding
         self._given = given_splits(path, val_path, test_path)
 
     @cached_property

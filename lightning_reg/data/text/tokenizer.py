@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor
 
-from lightning_reg.data.base import Encoder
+from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.folders import existing
 from lightning_reg.data.table_files import read_chunks
 from lightning_reg.errors import ArgumentError, InputError

@@ -6,15 +6,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_reg.augment.primitives.plans import Array
+from lightning_reg.functional.devices import to_device
 
 
 def upload(values: ArrayLike, device: torch.device) -> Tensor:
     """Copy host parameters to the device without waiting for it."""
     array = np.asarray(values)
     tensor = torch.from_numpy(array.astype(np.float32 if array.dtype == np.float64 else array.dtype, order="C"))
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return to_device(tensor, device)
 
 
 def per_sample(values: ArrayLike, batch: Tensor) -> Tensor:

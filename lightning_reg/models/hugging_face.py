@@ -9,7 +9,7 @@ from lightning_reg.errors import ArgumentError
 from lightning_reg.extras import require
 
 
-class TextEncoder(nn.Module):
+class HuggingFaceClassifier(nn.Module):
     """Maps padded token ids to logits. `rebuild_args` make the same net again without the network."""
 
     def __init__(

@@ -1,0 +1,112 @@
+"""Transforms of N×F×T spectrograms. `lengths` marks where each one's padding starts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_reg.arguments import AtLeastTwo, Count, Positive, Probability, checked
+from lightning_reg.augment import draws
+from lightning_reg.augment.base import Finite, Transform
+from lightning_reg.augment.primitives.plans import Array
+from lightning_reg.augment.signals import beside, checked_lengths, read_at, within
+from lightning_reg.errors import ArgumentError
+
+
+class SpecAugment(Transform):
+    """Warp each spectrogram in time, and mask bands and spans of it (Park et al., 2019). Padding is left alone.
+
+    Args:
+        freq_masks: Masked bands, each up to `freq_width` bins.
+        time_masks: Masked spans, each up to `time_width` frames and the share `time_share` of the true length.
+        time_warp: The most frames by which a point in the middle is moved.
+        value: What masked cells become.
+    """
+
+    stage = "spectrogram"
+
+    @checked
+    def __init__(
+        self,
+        freq_masks: Count = 2,
+        freq_width: Count = 8,
+        time_masks: Count = 2,
+        time_width: Count = 40,
+        time_share: Probability = 0.2,
+        time_warp: Count = 0,
+        value: Finite = 0.0,
+    ) -> None:
+        if not (freq_masks * freq_width or time_masks * time_width * time_share or time_warp):
+            raise ArgumentError("freq_masks", "and all else are 0, so SpecAugment would do nothing.")
+        self.freq_masks, self.freq_width, self.time_masks, self.time_width = (
+            freq_masks,
+            freq_width,
+            time_masks,
+            time_width,
+        )
+        self.time_share, self.time_warp, self.value = time_share, time_warp, value
+
+    def __call__(self, x: Tensor, lengths: Any = None) -> Tensor:
+        lengths = checked_lengths(x, lengths, 3, "SpecAugment")
+        rng, bins = draws.generator(), np.full(len(x), x.shape[1])
+        out = self._warped(x, lengths, rng) if self.time_warp else x.clone()
+        bands = _spans(rng, self.freq_masks, bins, np.minimum(self.freq_width, bins))
+        spans = _spans(rng, self.time_masks, lengths, np.minimum(self.time_width, self.time_share * lengths))
+        if out.is_cpu and not out.requires_grad and out.dtype != torch.bfloat16:
+            # Slices write only what is masked, where a mask would pass over every cell.
+            for cells, length, own_bands, own_spans in zip(
+                out.numpy(), lengths.tolist(), bands.tolist(), spans.tolist(), strict=True
+            ):
+                for start, end in own_bands:
+                    cells[start:end, :length] = self.value
+                for start, end in own_spans:
+                    cells[:, start:end] = self.value
+            return out
+        in_band, in_span = (beside(_covered(s, size), x) for s, size in zip((bands, spans), x.shape[1:], strict=True))
+        return out.masked_fill((in_band[:, :, None] & within(lengths, x)[:, None]) | in_span[:, None], self.value)
+
+    def _warped(self, x: Tensor, lengths: Array, rng: np.random.Generator) -> Tensor:
+        last = np.maximum(lengths - 1, 1)[:, None]
+        reach = np.minimum(self.time_warp, last / 3)
+        source = reach + 1e-3 + rng.random(last.shape) * (last - 2 * reach - 2e-3)
+        target = source + reach * rng.uniform(-1, 1, last.shape)
+        frames = np.arange(x.shape[2])
+        places = np.where(
+            frames < target, frames * source / target, last - (last - frames) * (last - source) / (last - target)
+        )
+        return read_at(x, beside(np.where(frames < lengths[:, None], places, frames), x, torch.float32))
+
+
+def _spans(rng: np.random.Generator, count: int, sizes: Array, widest: Array) -> Array:
+    """Return N×count×(start, end)."""
+    widths, starts = rng.random((2, len(sizes), count))
+    widths = (widths * (widest[:, None] // 1 + 1)).astype(np.int64)
+    starts = (starts * (sizes[:, None] - widths + 1)).astype(np.int64)
+    return np.stack([starts, starts + widths], axis=2)
+
+
+def _covered(spans: Array, size: int) -> Array:
+    return np.logical_or.reduce((spans[..., :1] <= np.arange(size)) & (np.arange(size) < spans[..., 1:]), axis=1)
+
+
+class RandomEqualizer(Transform):
+    """Add a smooth random curve over frequency to each log spectrogram, as another microphone or room would.
+
+    Args:
+        std: Of the curve, in the spectrogram's own units. `AudioDataModule`'s have a spread of 1.
+        knots: The points between which it is interpolated.
+    """
+
+    stage = "spectrogram"
+
+    @checked
+    def __init__(self, std: Positive = 0.3, knots: AtLeastTwo = 5) -> None:
+        self.std, self.knots = std, knots
+
+    def __call__(self, x: Tensor, lengths: Any = None) -> Tensor:
+        lengths = checked_lengths(x, lengths, 3, "RandomEqualizer")
+        knots = beside(draws.generator().normal(0, self.std, (len(x), 1, self.knots)), x, x.dtype)
+        curves = F.interpolate(knots, x.shape[1], mode="linear", align_corners=True).mT
+        return torch.addcmul(x, curves, within(lengths, x)[:, None].to(x.dtype))

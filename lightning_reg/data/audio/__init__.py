@@ -1,0 +1,1 @@
+"""Audio: decoding, spectrograms, and the DataModule."""

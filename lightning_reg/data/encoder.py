@@ -1,0 +1,30 @@
+"""What a DataModule learns about its inputs, which prediction needs too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+
+@dataclass
+class Encoder:
+    """Turns new inputs into model inputs as evaluation does. Its fields are plain values, so it can be stored."""
+
+    kind: ClassVar[str]
+
+    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
+        """Yield the names of the inputs, where they have any, and their batch, in order."""
+        raise NotImplementedError
+
+    def example(self) -> Tensor:
+        """Return a batch of two made-up inputs."""
+        raise NotImplementedError
+
+    def model_args(self) -> dict[str, Any]:
+        """Return what a named model has to know about these inputs."""
+        raise NotImplementedError
+
+    def display(self, x: Tensor) -> Any:
+        """Return a batch as a person would look at it: pictures, sentences or rows."""
+        raise NotImplementedError
