@@ -1,5 +1,6 @@
 """`nox` runs every check in the environment that it is installed in: one more would take another 5 GB."""
 
+import argparse
 import json
 import re
 import sys
@@ -65,6 +66,15 @@ def lowest(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The benchmarks that need no data, beside the peers. docs/results.md has the commands of the others."""
-    for name in session.posargs or ("augment", "ema", "stochastic_depth", "training", "diagnostics", "commands"):
-        python(session, "-m", f"benchmarks.{name}")
+    """The benchmarks, beside the peers: `nox -s bench -- [NAME ...] [--device cuda] [--cifar10 FOLDER]`."""
+    on_any_device = ["training", "augment", "ema", "stochastic_depth", "sweep"]
+    parser = argparse.ArgumentParser("nox -s bench --")
+    parser.add_argument("names", nargs="*", default=[*on_any_device, "diagnostics", "commands"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--cifar10", metavar="FOLDER", help="adds the time to the stock stack's best accuracy")
+    options = parser.parse_args(session.posargs)
+    device = ("--device", options.device)
+    for name in options.names:
+        python(session, "-m", f"benchmarks.{name}", *device * (name in on_any_device))
+    if options.cifar10:
+        python(session, "-m", "benchmarks.time_to_accuracy", options.cifar10, *device)

@@ -1,9 +1,8 @@
 """Images a second on one core, against albumentations, timm and torchvision. Prints Markdown.
 
-python -m benchmarks.augment [--photos FOLDER] [--only pipeline|alone] [--shapes 32x128 224x64]
+With --device cuda ours runs there. The peers stay on the CPU, where their loaders run them.
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 from PIL import Image
 
 from benchmarks.augment_peers import CLASSES, MEAN, STD, Calls, Peers
+from benchmarks.harness import parser_for
 from benchmarks.timing import compare, markdown_table, ratio
 from lightning_reg import augment
 
@@ -88,7 +88,7 @@ def measure(ours: Callable[[], Any], peers: Calls, count: int, repeats: int) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--photos", type=Path, help="a folder of photographs; default: generated pictures")
     parser.add_argument("--only", choices=["pipeline", "alone"])
     parser.add_argument("--shapes", nargs="+", type=lambda text: tuple(map(int, text.split("x"))))
@@ -99,7 +99,8 @@ def main() -> None:
 
     def batch(size: int, count: int) -> tuple[torch.Tensor, torch.Tensor, Peers]:
         pixels, labels = load(options.photos, size, count), torch.arange(count) % CLASSES
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2), labels, Peers(pixels, labels)
+        x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+        return x.to(options.device), labels.to(options.device), Peers(pixels, labels)
 
     columns = [*LIBRARIES, "Against the fastest peer", "Spread"]
     if options.only != "alone":

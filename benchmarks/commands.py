@@ -23,8 +23,12 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": ENVI
 
 def timed(*arguments: object, **environment: str) -> tuple[float, float]:
     """Return the seconds and the peak megabytes of one command."""
+    return timed_python(*COMMAND[1:], *arguments, **environment)
+
+
+def timed_python(*arguments: object, **environment: str) -> tuple[float, float]:
     start = time.perf_counter()
-    process = subprocess.Popen([*COMMAND, *map(str, arguments)], **QUIET | {"env": ENVIRONMENT | environment})
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], **QUIET | {"env": ENVIRONMENT | environment})
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, arguments
     return time.perf_counter() - start, usage.ru_maxrss / 1024

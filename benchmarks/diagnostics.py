@@ -8,10 +8,10 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import lightning_reg as reg
+from benchmarks.harness import silent_trainer
 from lightning_reg import augment
 from lightning_reg.studies.trial import quiet
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 # The hidden width, the weight decay, and the samples a class, for each verdict.
 CASES = {"regularise more": (512, 0.0, 12), "regularise less": (64, 60.0, None), "sound": (128, 0.1, None)}
 
@@ -28,7 +28,7 @@ def advice_is_right(verdict: str, seed: int) -> bool:
         "digits", per_class=per_class and 5 * per_class, val_fraction=0.95 if per_class else 0.2, seed=seed
     )
     monitor = reg.OverfitMonitor()
-    L.Trainer(max_epochs=30, callbacks=[monitor], **QUIET).fit(perceptron(width, weight_decay=decay), data)
+    silent_trainer(max_epochs=30, callbacks=[monitor]).fit(perceptron(width, weight_decay=decay), data)
     return monitor.advice.verdict == verdict
 
 
@@ -57,7 +57,7 @@ def monitor_share(epochs: int) -> float:
     data.setup()
     module = reg.LitClassifier("small_net", 10, model_args=data.model_args | {"widths": [32, 64]})
     start = time.perf_counter()
-    L.Trainer(max_epochs=epochs, callbacks=[monitor], **QUIET).fit(module, data)
+    silent_trainer(max_epochs=epochs, callbacks=[monitor]).fit(module, data)
     return sum(spent) / (time.perf_counter() - start)
 
 
@@ -65,7 +65,7 @@ def entropy_aurocs() -> tuple[float, float]:
     """On the test split of the digits: wrong against right answers, and shuffled pixels against real images."""
     L.seed_everything(0, verbose=False)
     data, module = reg.ImageDataModule("digits", test_fraction=0.5), perceptron(128, 0.3, label_smoothing=0)
-    L.Trainer(max_epochs=30, **QUIET).fit(module, data)
+    silent_trainer(max_epochs=30).fit(module, data)
     x, y = (torch.cat(parts) for parts in zip(*data.test_dataloader(), strict=True))
     known, foreign = (reg.mc_dropout(module, inputs) for inputs in (x, x.flatten(1)[:, torch.randperm(64)]))
     is_foreign = [0] * len(x) + [1] * len(x)

@@ -1,19 +1,19 @@
-"""One EMA update on one core, beside the peers and one `lerp_` over a flat buffer."""
+"""One EMA update on one core or a GPU, beside the peers and one `lerp_` over a flat buffer."""
 
-import lightning as L
 import timm
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from timm.utils import ModelEmaV3
 
 import lightning_reg as reg
+from benchmarks.harness import parser_for, silent_trainer
 from benchmarks.timing import compare, markdown_table, ratio
 
 
-def measure(name: str) -> list[str]:
-    module = reg.LitClassifier(timm.create_model(name), 1000)
+def measure(name: str, device: str) -> list[str]:
+    module = reg.LitClassifier(timm.create_model(name), 1000).to(device)
     ema, theirs, timms = reg.EMA(), EMAWeightAveraging(), ModelEmaV3(module.model)
-    trainer = L.Trainer(accelerator="cpu", callbacks=[ema], logger=False, enable_checkpointing=False)
+    trainer = silent_trainer(device, callbacks=[ema])
     for callback in (ema, theirs):
         callback.setup(trainer, module, "fit")
     flat = torch.cat([value.flatten() for value in ema.running().weights.values()])
@@ -31,6 +31,8 @@ def measure(name: str) -> list[str]:
 
 
 if __name__ == "__main__":
+    device = parser_for(__doc__).parse_args().device
     torch.set_num_threads(1)
     header = ["Model", "ms", "Time against a flat `lerp_`", "Speed against timm", "Speed against Lightning"]
-    print(markdown_table(header, map(measure, ("resnet50", "mobilenetv3_small_100", "vit_small_patch16_224"))))
+    models = ("resnet50", "mobilenetv3_small_100", "vit_small_patch16_224")
+    print(markdown_table(header, [measure(name, device) for name in models]))

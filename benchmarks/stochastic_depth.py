@@ -5,6 +5,7 @@ import timm
 import torch
 
 import lightning_reg as reg
+from benchmarks.harness import parser_for, silent_trainer
 from benchmarks.timing import compare, markdown_table, ratio
 from lightning_reg.nn.overrides import Overrides
 from lightning_reg.nn.stochastic_depth import DroppedBlock, find_blocks
@@ -14,12 +15,14 @@ from lightning_reg.studies.trial import quiet
 MODELS = {"vit_tiny_patch16_224": {"img_size": 96}, "resnet34": {}, "convnext_atto": {}}
 
 
-def speed_up(name: str, rate: float) -> str:
-    theirs, ours = (timm.create_model(name, num_classes=10, drop_path_rate=r, **MODELS[name]) for r in (rate, 0.0))
+def speed_up(name: str, rate: float, device: str) -> str:
+    theirs, ours = (
+        timm.create_model(name, num_classes=10, drop_path_rate=r, **MODELS[name]).to(device) for r in (rate, 0.0)
+    )
     blocks = find_blocks(ours)
     for depth, block in enumerate(blocks, start=1):
         DroppedBlock(block, Overrides()).set_rate(rate * depth / len(blocks))
-    x = torch.randn(32, 3, 96, 96)
+    x = torch.randn(32, 3, 96, 96, device=device)
 
     def step(model: torch.nn.Module) -> None:
         model.zero_grad()
@@ -43,21 +46,14 @@ def accuracy(ours: bool, seed: int) -> float:
     module = reg.LitClassifier("vit_tiny_patch16_224", 10, model_args=size, lr=3e-3, bf16=False)
     data = reg.ImageDataModule("digits", val_fraction=0.4, test_fraction=0)
     with quiet():
-        options = {
-            "logger": False,
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-        }
-        trainer = L.Trainer(
-            max_epochs=15, check_val_every_n_epoch=15, callbacks=[reg.StochasticDepth(0.3)] * ours, **options
-        )
+        trainer = silent_trainer(max_epochs=15, check_val_every_n_epoch=15, callbacks=[reg.StochasticDepth(0.3)] * ours)
         trainer.fit(module, data)
     return float(trainer.callback_metrics["val_acc"])
 
 
 if __name__ == "__main__":
-    rows = ([name, speed_up(name, 0.5), speed_up(name, 0.1)] for name in MODELS)
+    device = parser_for(__doc__).parse_args().device
+    rows = ([name, speed_up(name, 0.5, device), speed_up(name, 0.1, device)] for name in MODELS)
     print(markdown_table(["Model", "Rate 0.5", "Rate 0.1"], rows))
     ours, theirs = ([accuracy(side, seed) for seed in range(5)] for side in (True, False))
     effect, margin = paired_effect(ours, theirs)

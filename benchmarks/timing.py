@@ -5,6 +5,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
+
+def now() -> float:
+    """The time, once a GPU has done the work that it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -24,14 +33,14 @@ class Timing:
 
 
 def compare(
-    calls: Mapping[str, Callable[[], object]], repeats: int = 7, min_seconds: float = 0.05
+    calls: Mapping[str, Callable[[], object]], repeats: int = 7, min_seconds: float = 0.05, warm_up: Iterable[str] = ()
 ) -> dict[str, Timing]:
-    """Warm each callable up, then time them in turns, so that a slow spell hits all of them alike.
+    """Warm all or some of the callables up, then time them in turns, so that a slow spell hits all of them alike.
 
     A turn calls one of them as often as it takes to fill `min_seconds`.
     """
-    for call in calls.values():
-        call()
+    for name in warm_up or calls:
+        calls[name]()
     turns = [{name: _turn(call, min_seconds) for name, call in calls.items()} for _ in range(repeats)]
     return {name: Timing(tuple(turn[name] for turn in turns)) for name in calls}
 
@@ -41,14 +50,19 @@ def ratio(slow: Timing, fast: Timing) -> float:
     return statistics.median(a / b for a, b in zip(slow.samples, fast.samples, strict=True))
 
 
+def ratio_and_range(slow: Timing, fast: Timing) -> str:
+    ratios = [a / b for a, b in zip(slow.samples, fast.samples, strict=True)]
+    return f"{ratio(slow, fast):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
 def _turn(call: Callable[[], object], min_seconds: float) -> float:
-    count, start = 0, time.perf_counter()
+    count, start = 0, now()
     while True:
         call()
         count += 1
-        if (elapsed := time.perf_counter() - start) >= min_seconds:
+        if (elapsed := now() - start) >= min_seconds:
             return elapsed / count

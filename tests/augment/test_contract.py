@@ -108,7 +108,6 @@ def test_both_implementations_agree(transform, pictures, assert_levels_close, sh
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @each(SINGLE)
 def test_a_gpu_agrees_and_never_synchronises(transform, pictures, assert_levels_close):
     images = pictures(60)
