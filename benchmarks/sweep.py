@@ -62,10 +62,10 @@ def perceptron():
     return nn.Sequential(nn.Linear(100, 256), Block(), Block(), Block(), nn.Dropout(0.05), nn.Linear(256, CLASSES))
 
 
-# A net, the shape of a sample, and the batches of 48 in each of 4 epochs.
+# A net, the shape of a sample, and the batches of 48 in each of 3 epochs.
 NETS = {
-    "Perceptron": (perceptron, (100,), 60),
-    "ResNet-10, 64 px": (partial(timm.create_model, "resnet10t", num_classes=CLASSES), (3, 64, 64), 4),
+    "Perceptron": (perceptron, (100,), 100),
+    "ResNet-10, 48 px": (partial(timm.create_model, "resnet10t", num_classes=CLASSES), (3, 48, 48), 12),
 }
 
 
@@ -77,7 +77,7 @@ def callbacks(options):
         def fit(callback=list, make=make, batches=batches):
             stack = [*made] if isinstance(made := callback(), list) else [made]
             saver = L.pytorch.callbacks.ModelCheckpoint(tempfile.mkdtemp(dir="."), monitor="val_loss")
-            trainer = silent_trainer(options.device, max_epochs=4, callbacks=[*stack, saver], enable_checkpointing=True)
+            trainer = silent_trainer(options.device, max_epochs=3, callbacks=[*stack, saver], enable_checkpointing=True)
             loaders = (DataLoader(part, None, collate_fn=list) for part in (batches, batches[: len(batches) // 10 + 1]))
             trainer.fit(Plain(make(), 1e-3), *loaders)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning_reg.errors import InputError, RunError, suggest
+from lightning_reg.process import start_quickly
 from lightning_reg.runs.recipe import bundled_recipes, copy_recipe
 
 
@@ -25,7 +26,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from lightning_reg.runs.request import resolve_request
 
     request = resolve_request(arguments.recipe, arguments.overrides)  # ahead of torch, so that it fails at once
-    _quieten()
+    _prepare()
     from lightning_reg.runs import wording
     from lightning_reg.runs.run import run_request
 
@@ -42,7 +43,7 @@ def _study(arguments: argparse.Namespace) -> None:
     from lightning_reg.runs.recipe import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    _quieten()
+    _prepare()
     import lightning_reg
 
     options = {k: v for k, v in vars(arguments).items() if k not in ("command", "action", "recipe", "overrides")}
@@ -50,7 +51,7 @@ def _study(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    _quieten()
+    _prepare()
     from lightning_reg.runs.predictor import load
 
     predictor = load(arguments.run, model=arguments.model, device=arguments.device)
@@ -60,17 +61,16 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    _quieten()
+    _prepare()
     from lightning_reg.runs.export import export
 
     folder = export(arguments.run, arguments.out, onnx=arguments.onnx, model=arguments.model)
     print(f"Wrote and checked {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
 
 
-def _quieten() -> None:
-    """Leave out Lightning's tips and notices, which are written for people who set up a Trainer themselves."""
-    import lightning  # noqa: F401  (importing it resets its loggers)
-
+def _prepare() -> None:
+    """Import Lightning, and leave out its notices, which are written for people who set up a Trainer themselves."""
+    start_quickly()
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module=r"lightning\.")

@@ -66,8 +66,8 @@ class WeightPenalty(ParameterRule):
     def after_step(self, optimizer: Optimizer, applied: Applied) -> None:
         for _, weight, group in self.trained_by(optimizer) if self.l1 else ():
             if weight.grad is not None:
-                size = sharding.local(step_size(optimizer, group, weight))
-                soft_threshold_(sharding.local(weight), size * (self.l1 * applied))
+                threshold = step_size(optimizer, group, weight, self.l1 * applied)
+                soft_threshold_(sharding.local(weight), threshold)
 
     def refine(self, live: Weights) -> None:
         for name, weight in self.parameters.items() if self.l1 else ():

@@ -27,8 +27,10 @@ def top_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def power_iteration_(matrix: Tensor, left: Tensor, iterations: int) -> Tensor:
     """Move `left` towards the top left singular vector, and return the estimate of the singular value."""
+    stretched = left
     for _ in range(iterations):
-        stretched = matrix @ F.normalize(left @ matrix, dim=0)
-        value = stretched.norm()
-        left.copy_(torch.where(value > 0, stretched / value, left))  # a zero matrix must not erase it
+        right = stretched @ matrix
+        stretched = matrix @ right.div_(torch.linalg.vector_norm(right).clamp_(min=1e-12))
+    value = torch.linalg.vector_norm(stretched)
+    torch.where(value > 0, stretched / value, left, out=left)  # a zero matrix must not erase it
     return value

@@ -10,6 +10,7 @@ from lightning_reg.errors import ArgumentError, suggest
 
 BUNDLED = {
     "small_net": "lightning_reg.models.small_net:SmallNet",
+    "small_resnet": "lightning_reg.models.small_net:SmallResNet",
     "audio_net": "lightning_reg.models.audio_net:AudioNet",
     "text_net": "lightning_reg.models.text_net:TextNet",
     "table_net": "lightning_reg.models.table_net:TableNet",

@@ -1,4 +1,4 @@
-"""A small convolutional net that learns quickly from small images."""
+"""Small convolutional nets that learn quickly from small images."""
 
 import math
 from typing import Annotated
@@ -20,14 +20,14 @@ class Whitening(nn.Module):
     """Decorrelates 2×2 patches, which speeds up all that follows.
 
     The principal components of natural patches are close to cosines over space and colour. So the filters are
-    fixed, and only their scales come from the data.
+    fixed, and only their scales come from the data. Components with a variance below `floor` are not scaled up.
     """
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, floor: float) -> None:
         super().__init__()
         filters = torch.kron(_cosine_basis(channels), torch.kron(_cosine_basis(2), _cosine_basis(2)))
         self.register_buffer("filters", filters.view(-1, channels, 2, 2))
-        self.scale = nn.BatchNorm2d(len(filters), affine=False, eps=5e-3)
+        self.scale = nn.BatchNorm2d(len(filters), affine=False, eps=floor)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.scale(F.conv2d(x, self.get_buffer("filters")))
@@ -55,6 +55,8 @@ class SmallNet(nn.Module):
         mirror: In evaluation, average over each image and its mirror image, at twice the cost.
     """
 
+    _whitening_floor = 5e-3
+
     @checked
     def __init__(
         self,
@@ -66,20 +68,42 @@ class SmallNet(nn.Module):
     ) -> None:
         super().__init__()
         self.mirror = mirror
-        stem = Whitening(in_chans)
+        stem = Whitening(in_chans, self._whitening_floor)
         layers: list[nn.Module] = [stem]
         inputs = stem.scale.num_features
         for scale, width in enumerate(widths):
             if scale:
                 layers.append(Halve())
-            layers += [_convolution(inputs, width, pool=not scale), _convolution(width, width)]
+            layers += [_convolution(inputs, width, pool=not scale), self._refinement(width)]
             inputs = width
         self.features = nn.Sequential(*layers)
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(inputs, num_outputs)
+
+    def _refinement(self, width: int) -> nn.Module:
+        return _convolution(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.features(x).amax(dim=(2, 3))
         if self.mirror and not self.training:
             features = (features + self.features(x.flip(3)).amax(dim=(2, 3))) / 2
         return self.head(self.dropout(features / 4))
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(_convolution(width, width), _convolution(width, width))
+        self.drop_path = nn.Identity()  # for StochasticDepth
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.drop_path(self.branch(x))
+
+
+class SmallResNet(SmallNet):
+    """`SmallNet` with a residual pair of convolutions at each scale, which pays on longer runs."""
+
+    _whitening_floor = 5e-2  # the weakest components are mostly noise, which a long run would learn
+
+    def _refinement(self, width: int) -> nn.Module:
+        return _Residual(width)

@@ -6,18 +6,23 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
+from lightning_reg.nn import sharding
+
 KNOWN_OPTIMIZERS = (SGD, Adam)  # AdamW is an Adam
 
 
-def step_size(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> float | Tensor:
-    """Return η for SGD, η/(1 − β) with momentum, and η/(√v̂ + ε) for each weight under Adam."""
+def step_size(
+    optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, strength: float | Tensor
+) -> float | Tensor:
+    """Return `strength` times η for SGD, η/(1 − β) with momentum, and η/(√v̂ + ε) for each local weight under Adam."""
     if isinstance(optimizer, SGD):
-        return group["lr"] * momentum_gain(group)
+        return strength * group["lr"] * momentum_gain(group)
     state = optimizer.state[parameter]
     second_moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
     # The count is 0 when the GradScaler skipped a fused optimizer's first step.
-    correction = 1 - group["betas"][1] ** state["step"].clamp(min=1)
-    return torch.sqrt(second_moment / correction).add_(group["eps"]).reciprocal_().mul_(group["lr"])
+    correction = (1 - group["betas"][1] ** state["step"].clamp(min=1)).sqrt()
+    denominator = sharding.local(second_moment).sqrt().add_(group["eps"] * correction)
+    return torch.div(strength * group["lr"] * correction, denominator)
 
 
 def momentum_gain(group: dict[str, Any]) -> float:

@@ -78,6 +78,8 @@ def construct(target: Any, arguments: dict[str, Any], supplied: dict[str, Any]) 
     """Call a class with a recipe's arguments, and with those of `supplied` that it takes and was not given."""
     if not isinstance(target, type):
         return target(**without_nulls(arguments))
+    if issubclass(target, Callback):  # a crop's size means nothing to it
+        supplied = {name: value for name, value in supplied.items() if name != "size"}
     parameters = parameters_of(target)
     check_names(target, arguments)
     given = {name: value for name, value in arguments.items() if value is not None}

@@ -14,6 +14,7 @@ import torch
 from lightning_reg.data.memo import remember_for
 from lightning_reg.errors import InputError, RunError
 from lightning_reg.files import write_text
+from lightning_reg.process import start_quickly
 from lightning_reg.runs.folder import claim_folder, read_json, write_json, write_rows
 from lightning_reg.runs.progress import progress_bar
 from lightning_reg.runs.recipe import Recipe, load_recipe
@@ -120,7 +121,8 @@ class Study:
         if not items:
             return []
         # The same threads even for a lone trial, so that a result does not depend on what ran beside it.
-        with joblib.parallel_config("loky", inner_max_num_threads=max(1, joblib.cpu_count() // self.jobs)):
+        threads = max(1, joblib.cpu_count() // self.jobs)
+        with joblib.parallel_config("loky", inner_max_num_threads=threads, initializer=start_quickly):
             calls = (joblib.delayed(function)(item, slot) for slot, item in enumerate(items))
             results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)
             return list(progress_bar(iterable=results, total=len(items), unit="trial", leave=False))

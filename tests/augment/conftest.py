@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_reg.augment import primitives
+from lightning_reg.augment.primitives import cpu  # noqa: F401  (imported on first use, and tests replace it)
 
 
 @pytest.fixture(autouse=True)

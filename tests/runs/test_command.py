@@ -79,6 +79,11 @@ def test_every_bundled_recipe_runs(name):
     assert run(name, *settings, *small, "trainer.max_epochs=1")["test_loss"] > 0
 
 
+def test_an_images_size_is_not_taken_for_a_ghost_batchs():
+    parts = build(load_recipe("digits", ["regularize.ghost_batch_norm={}"]))
+    assert [callback.size for callback in parts.callbacks if isinstance(callback, reg.GhostBatchNorm)] == [32]
+
+
 _NEEDED = {
     "rotation": "{degrees: 10}",
     "color_jitter": "{brightness: 0.2}",

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from lightning_reg.augment.primitives import cpu, device
+from lightning_reg.augment.primitives import device
 from lightning_reg.augment.primitives.plans import Array, Mixing, Noise, Scaling, Step, Windows
 
 
@@ -45,5 +45,7 @@ class Primitives(Protocol):
 def for_batch(batch: Tensor) -> Primitives:
     """The implementation that suits the batch. Only the torch one carries gradients."""
     if batch.is_cpu and not batch.requires_grad:
+        from lightning_reg.augment.primitives import cpu  # Numba and OpenCV take half a second to import
+
         return cpu
     return device

@@ -48,7 +48,7 @@ class ImageEncoder(Encoder):
             )
 
         for names, items in input_batches(source, SUFFIXES, batch_size):
-            yield (names, normalize(as_batch(np.stack(list(in_threads(read, items, self.size[0] * self.size[1]))))))
+            yield names, normalize(as_batch(np.stack(in_threads(read, items))))
 
     def example(self) -> Tensor:
         return torch.randn(2, self.channels, *self.size, generator=torch.Generator().manual_seed(0))

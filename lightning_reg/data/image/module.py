@@ -174,7 +174,8 @@ class ImageDataModule(DataModule[ImageEncoder]):
     def _make_stages(self, split: str) -> Stages:
         encoder = self.encoder
         if split != "train":
-            store = self._store(split, encoder.crop, encoder.channels)
+            held_already = split == "clean" and ("train", encoder.crop) in self._stores
+            store = self._store("train" if held_already else split, encoder.crop, encoder.channels)
             return Stages(store.batch, finish=_Finish(Compose([encoder.normalize]), self._channels_last))
         store = self._training_store(encoder.crop, encoder.channels)
         steps = list(self._steps)

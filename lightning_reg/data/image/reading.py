@@ -1,9 +1,11 @@
 """Reading rows into a batch of one size, from memory where they fit and from their source where they do not."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from lightning_reg.data.image.sources import FileImages, Images
 from lightning_reg.data.splits import Rows, spread
 
 Size = tuple[int, int]
+
+_SECONDS_WORTH_A_THREAD = 2e-4
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,20 @@ def _resized(image: np.ndarray, size: Size) -> np.ndarray:
     return out
 
 
-def in_threads(function: Callable[[Any], Any], items: Iterable[Any], pixels: int) -> Iterable[Any]:
-    """Decoding lets go of the interpreter's lock, which pays unless the images are tiny."""
-    if pixels < 96 * 96 or torch.get_num_threads() == 1:
-        return map(function, items)
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Decoding lets go of the interpreter's lock, which pays unless the files are tiny. The first few tell."""
+    items, results, quickest = iter(items), [], math.inf
+    for item in islice(items, 3):
+        started = time.perf_counter()
+        results.append(function(item))
+        quickest = min(quickest, time.perf_counter() - started)
+    if quickest < _SECONDS_WORTH_A_THREAD or torch.get_num_threads() == 1:
+        return [*results, *map(function, items)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(function, items))
+        # A few at a time: the pool would make a future for each of a million files.
+        while some := list(islice(items, 1024)):
+            results += pool.map(function, some)
+    return results
 
 
 class ImageStore:
@@ -80,21 +92,22 @@ class ImageStore:
         self.held_bytes = 0.0
         if source.repeatable and image_bytes * len(self._rows) <= budget:
             self.held_bytes = float(image_bytes * len(self._rows))
-            self._held = self._hold(int(image_bytes) // channels if isinstance(source, FileImages) else 0)
+            self._held = self._hold()
 
     @property
     def streams(self) -> bool:
         return self._held is None
 
-    def _hold(self, pixels: int) -> np.ndarray | list[np.ndarray]:
+    def _hold(self) -> np.ndarray | list[np.ndarray]:
+        each = in_threads if isinstance(self._source, FileImages) else map  # a user's Dataset may not be thread-safe
         if isinstance(self._form, WholeImage):
-            return list(in_threads(self._decode, self._rows.tolist(), pixels))
+            return list(each(self._decode, self._rows.tolist()))
         held = np.empty((len(self._rows), *self._form.size, self._channels), np.uint8)
 
         def fill(place: int) -> None:
             held[place] = self._decode(int(self._rows[place]))
 
-        for _ in in_threads(fill, range(len(held)), pixels):
+        for _ in each(fill, range(len(held))):
             pass
         return held
 

@@ -141,7 +141,7 @@ class TabularEncoder(Encoder):
             parts = ((self.continuous(table), self.codes(table)) for table in tables)
         for continuous, codes in parts:
             for start in range(0, len(codes), batch_size):
-                yield (None, self.features(continuous[start : start + batch_size], codes[start : start + batch_size]))
+                yield None, self.features(continuous[start : start + batch_size], codes[start : start + batch_size])
 
     def example(self) -> Tensor:
         return torch.rand(2, len(self.feature_names), generator=torch.Generator().manual_seed(0))
