@@ -34,6 +34,10 @@ class Transform:
         names = [name for name in inspect.signature(type(self)).parameters if hasattr(self, name)]
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
+    def sits_out(self) -> bool:
+        """Whether a pipeline should leave it out for the batch at hand. Recipes use this on short runs."""
+        return False
+
     def _check(self, images: Any, floats: bool = False) -> None:
         """Refuse anything but a batch of grey or colour images, in uint8 unless `floats` are allowed."""
         name = type(self).__name__

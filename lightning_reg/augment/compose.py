@@ -6,6 +6,7 @@ from typing import Any, overload
 from torch import Tensor
 
 from lightning_reg.arguments import checked
+from lightning_reg.augment.base import Transform
 from lightning_reg.augment.crops import RandomCrop, RandomHorizontalFlip, RandomResizedCrop
 from lightning_reg.augment.mixing import CutMix, MixUp, RandomMix
 from lightning_reg.augment.normalize import Normalize
@@ -34,6 +35,8 @@ class Compose:
         pending = self.transforms[::-1]
         while pending:
             transform = pending.pop()
+            if isinstance(transform, Transform) and transform.sits_out():
+                continue
             following = type(pending[-1]) if pending else None
             if type(transform) in _CROPS and following is RandomHorizontalFlip:
                 x = transform(x, flip=pending.pop())

@@ -71,7 +71,7 @@ class Mix(Regularizer):
 
         self.num_classes, self.mixup_alpha, self.cutmix_alpha, self.p = num_classes, mixup_alpha, cutmix_alpha, p
         self.input_key, self.target_key = input_key, target_key
-        self._mix = RandomMix(num_classes, mixup_alpha, cutmix_alpha, p)
+        self.transform = RandomMix(num_classes, mixup_alpha, cutmix_alpha, p)
 
     def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         self.apply(batch)
@@ -81,7 +81,7 @@ class Mix(Regularizer):
         asked = self.input_key if isinstance(self.input_key, list) else [self.input_key]
         keys = [_locate(batch, key, "input_key") for key in asked]
         target = _locate(batch, self.target_key, "target_key")
-        inputs, batch[target] = self._mix([batch[key] for key in keys], batch[target])
+        inputs, batch[target] = self.transform([batch[key] for key in keys], batch[target])
         for key, mixed in zip(keys, inputs, strict=True):
             batch[key] = mixed
 

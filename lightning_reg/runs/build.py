@@ -19,7 +19,8 @@ from lightning_reg.models.create import BUNDLED, HUGGING_FACE
 from lightning_reg.modules.base import LitModule
 from lightning_reg.runs import entries
 from lightning_reg.runs.recipe import Recipe, without_nulls
-from lightning_reg.runs.trainer import build_trainer, trainer_settings
+from lightning_reg.runs.short_runs import ShortRuns
+from lightning_reg.runs.trainer import build_trainer, planned_epochs, trainer_settings
 
 DATA_MODULES = {
     "image": "ImageDataModule",
@@ -28,7 +29,7 @@ DATA_MODULES = {
     "tabular": "TabularDataModule",
     "corpus": "CorpusDataModule",
 }
-_SECTIONS = ("data", "model", "optimizer", "regularize", "length", "trainer", "monitor", "wandb")
+_SECTIONS = ("data", "model", "optimizer", "regularize", "length", "short_runs", "trainer", "monitor", "wandb")
 _OPTIMIZER_KEYS = (
     "name",
     "lr",
@@ -50,9 +51,12 @@ class Parts:
     data: DataModule[Any]
     module: LitModule
     callbacks: list[Callback]
+    short_runs: ShortRuns
 
     def trainer(self, callbacks: list[Callback], **fixed: Any) -> Trainer:
-        return build_trainer(self.recipe, self.data, [*self.callbacks, *callbacks], **fixed)
+        trainer = build_trainer(self.recipe, self.data, [*self.callbacks, *callbacks], **fixed)
+        self.short_runs.plan_for(planned_epochs(trainer, self.data))
+        return trainer
 
 
 def _top_level(seed: Seed = 0, calibrate: bool = True, out: str = "", resume: str = "") -> None:
@@ -81,7 +85,12 @@ def build(recipe: Recipe) -> Parts:
         supplied = {"num_classes": data.num_classes or None}
         if kind == "image":
             supplied["size"] = data.default_size()
-    data.transform, callbacks = entries.build_entries(recipe, kind, supplied)
+    built = entries.build_entries(recipe, kind, supplied)
+    data.transform = [entry for entry in built.values() if not isinstance(entry, Callback)]
+    callbacks = [entry for entry in built.values() if isinstance(entry, Callback)]
+    with recipe.blame("short_runs"):
+        short_runs = entries.construct(ShortRuns, recipe.section("short_runs"), {})
+        short_runs.adopt(built, entries.entry_names())
     with recipe.blame("data"):
         data.encoder  # noqa: B018  (reads the training data)
     module = build_module(recipe, data)
@@ -105,7 +114,7 @@ def build(recipe: Recipe) -> Parts:
                     OverfitMonitor, {} if recipe.get("monitor") is True else recipe.section("monitor"), {}
                 )
             )
-    return Parts(recipe, seed, calibrate, data, module, callbacks)
+    return Parts(recipe, seed, calibrate, data, module, callbacks, short_runs)
 
 
 def build_module(recipe: Recipe, data: DataModule[Any]) -> LitModule:

@@ -90,8 +90,14 @@ def construct(target: Any, arguments: dict[str, Any], supplied: dict[str, Any]) 
     return target(**given)
 
 
+def entry_names(*kinds: str | None) -> set[str]:
+    """Return the names for these kinds of data, or for all."""
+    transforms = (name for kind in kinds or _TRANSFORMS for name in _TRANSFORMS.get(kind, ()))
+    return {*_CALLBACKS, *transforms, *_MODULE_ENTRIES} - {_OWN}
+
+
 def check_entry_names(recipe: Recipe, kind: str | None) -> None:
-    known = {*_CALLBACKS, *_TRANSFORMS.get(kind, ()), *_MODULE_ENTRIES} - {_OWN}
+    known = entry_names(kind)
     for name, value in recipe.section("regularize").items():
         if name not in known and not (isinstance(value, dict) and "class_path" in value):
             other = next((other for other, names in _TRANSFORMS.items() if name in names), None)
@@ -109,20 +115,19 @@ def module_arguments(recipe: Recipe) -> dict[str, Any]:
     return {"weight_decay": recipe.get("regularize.weight_decay") or 0.0, "label_smoothing": smoothing or 0.0}
 
 
-def build_entries(recipe: Recipe, kind: str | None, supplied: dict[str, Any]) -> tuple[list[Any], list[Callback]]:
-    """Return the transforms in their order, and the callbacks."""
+def build_entries(recipe: Recipe, kind: str | None, supplied: dict[str, Any]) -> dict[str, Any]:
+    """Return the callbacks and the transforms by name, the transforms in their order."""
+    built = {}
+    for name in switched_on(recipe):
+        if name not in _MODULE_ENTRIES:
+            with recipe.blame(f"regularize.{name}"):
+                built[name] = _build(name, _arguments(recipe, name), kind, supplied)
     places = list(_TRANSFORMS.get(kind, [_OWN]))
-    transforms, callbacks = [], []
-    for name, value in recipe.section("regularize").items():
-        if value is None or value is False or name in _MODULE_ENTRIES:
-            continue
-        with recipe.blame(f"regularize.{name}"):
-            entry = _build(name, _arguments(recipe, name), kind, supplied)
-        if isinstance(entry, Callback):
-            callbacks.append(entry)
-        else:
-            transforms.append((places.index(name if name in places else _OWN), entry))
-    return [transform for _, transform in sorted(transforms, key=lambda pair: pair[0])], callbacks
+    return {name: built[name] for name in sorted(built, key=lambda n: places.index(n if n in places else _OWN))}
+
+
+def switched_on(recipe: Recipe) -> list[str]:
+    return [name for name, value in recipe.section("regularize").items() if value is not None and value is not False]
 
 
 def _arguments(recipe: Recipe, name: str) -> dict[str, Any]:

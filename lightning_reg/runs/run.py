@@ -119,7 +119,8 @@ def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tr
         with replacing(folder.best) as file:
             torch.save(checkpoint, file)
     sizes = {f"{split}_samples": len(parts.data.splits[split]) for split in ("train", "val", "test")}
-    summary = evaluation.scores | outcome | sizes | parts.data.findings(module.cpu()) | {"seed": parts.seed}
+    findings = parts.data.findings(module.cpu()) | parts.short_runs.findings()
+    summary = evaluation.scores | outcome | sizes | findings | {"seed": parts.seed}
     write_json(folder.summary, summary)
     pictures = report.write_run_report(folder, parts, summary, evaluation)
     return Result(folder.path, summary, tracker.finish(summary, pictures, folder.best) if tracker else None)

@@ -69,8 +69,17 @@ def build_trainer(recipe: Recipe, data: DataModule[Any], callbacks: list[Callbac
     with recipe.blame("length"):
         length = entries.construct(Length, recipe.section("length"), {})
     if not {"max_epochs", "max_steps"} & settings.keys() and not is_dev_run(trainer):
-        batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-        planned = length.trainer_arguments(math.ceil(len(data.splits["train"]) / batch))
+        planned = length.trainer_arguments(_steps_per_epoch(trainer, data))
         trainer.fit_loop.max_epochs = planned["max_epochs"]
         trainer.check_val_every_n_epoch = settings.get("check_val_every_n_epoch", planned["check_val_every_n_epoch"])
     return trainer
+
+
+def planned_epochs(trainer: Trainer, data: DataModule[Any]) -> float:
+    by_epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
+    return min(by_epochs, trainer.max_steps / _steps_per_epoch(trainer, data) if trainer.max_steps > 0 else math.inf)
+
+
+def _steps_per_epoch(trainer: Trainer, data: DataModule[Any]) -> int:
+    batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
+    return math.ceil(len(data.splits["train"]) / batch)

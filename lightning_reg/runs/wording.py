@@ -35,6 +35,11 @@ def sentences(summary: Mapping[str, Any]) -> list[str]:
         lines.append("Early stopping ended the run. To go on, resume it with more regularize.early_stopping.patience.")
     if summary["diverged"]:
         lines.append("The loss then stopped being finite, which ended the run. Lower optimizer.lr.")
+    if "eased" in summary:
+        lines.append(
+            f"The run was short, so {', '.join(summary['eased'])} had {100 * summary['eased_to']:.2g}% of their "
+            "strength. short_runs=null gives them all of it."
+        )
     if "task_reason" in summary:
         lines.append(f"The task is {summary['task']}: {summary['task_reason']}.")
     if classes := summary.get("classes"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_reg.diagnostics.advice import higher_is_better
 from lightning_reg.errors import InputError
+from lightning_reg.runs.entries import switched_on
 from lightning_reg.runs.recipe import Recipe, parse_override
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult
 from lightning_reg.studies.trial import Trial, check_metric
@@ -64,7 +65,7 @@ def ablate(
         raise InputError(f"seeds: an interval needs at least 2, got {seeds}.")
     with Study("ablate", recipe, out, jobs, module, data) as study:
         variants = _variants(study.recipe, add, alone)
-        known = _switched_on(study.recipe)  # the full recipe stands for these
+        known = switched_on(study.recipe)  # the full recipe stands for these
         study.open(recipe for variant, recipe in variants.items() if variant.partition(" ")[2] not in known)
         first_seed = study.recipe.get("seed", 0)
         runs = [(variant, first_seed + offset) for offset in range(seeds) for variant in variants]
@@ -89,13 +90,13 @@ def ablate(
 
 def _variants(base: Recipe, add: Additions, alone: bool) -> dict[str, Recipe]:
     """Return each variant's recipe by its name, whose first word says what it is compared with."""
-    names = _switched_on(base)
+    names = switched_on(base)
     widened = base
     for change in _as_changes(add):
         for name in change.keys() & names:
             raise InputError(f"add: the recipe has {name} already. To choose its strength, use `tune`.")
         widened = widened.merged({"regularize": change}, "--add")
-    every = _switched_on(widened)
+    every = switched_on(widened)
     if not every:
         raise InputError("regularize: the recipe has no regulariser to ablate. Name some to try with --add.")
     kept = {_FULL: names, _NONE: []}
@@ -111,10 +112,6 @@ def _variants(base: Recipe, add: Additions, alone: bool) -> dict[str, Recipe]:
         variant: replace(widened, settings=base.settings | {"regularize": {name: entries[name] for name in own}})
         for variant, own in kept.items()
     }
-
-
-def _switched_on(recipe: Recipe) -> list[str]:
-    return [name for name, value in recipe.section("regularize").items() if value is not None and value is not False]
 
 
 def _as_changes(add: Additions) -> Sequence[Mapping[str, Any]]:

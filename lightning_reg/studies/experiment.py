@@ -90,7 +90,8 @@ class OwnExperiment:
         if recipe.get("regularize.weight_decay") is not None:
             raise recipe.error("regularize.weight_decay", "belongs to your module's optimizer. Pass it under `model`.")
         supplied = {"num_classes": self.data.num_classes} if isinstance(self.data, DataModule) else {}
-        _, callbacks = entries.build_entries(recipe, None, supplied)
+        built = entries.build_entries(recipe, None, supplied).values()
+        callbacks = [entry for entry in built if isinstance(entry, Callback)]
         if recipe.get("regularize.label_smoothing") is not None:
             with recipe.blame("regularize.label_smoothing"):
                 callbacks.append(

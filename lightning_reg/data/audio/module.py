@@ -11,7 +11,7 @@ from annotated_types import Ge, Le
 from torch import Tensor
 
 from lightning_reg.arguments import NonNegative, checked
-from lightning_reg.augment import Compose
+from lightning_reg.augment import Compose, Transform
 from lightning_reg.data.audio.decode import MAX_SECONDS, SUFFIXES, read_clip, sample_rate_of
 from lightning_reg.data.audio.encoder import AudioEncoder
 from lightning_reg.data.base import DataModule, Source, given_splits
@@ -111,13 +111,16 @@ class _Pipeline:
 
     def augment(self, batch: tuple[Tensor, Any]) -> Tensor:
         waves, lengths = batch
-        for step in self.steps.get("waveform", ()):
+        for step in self._taking_part("waveform"):
             result = step(waves, lengths) if hasattr(step, "stage") else step(waves)
             waves, lengths = result if isinstance(result, tuple) else (result, lengths)
         spectrograms, frames = self.encoder.spectrograms(waves, torch.as_tensor(lengths))
-        for step in self.steps.get("spectrogram", ()):
+        for step in self._taking_part("spectrogram"):
             spectrograms = step(spectrograms, frames)
         return spectrograms[:, None]
+
+    def _taking_part(self, stage: str) -> list[Any]:
+        return [step for step in self.steps.get(stage, ()) if not (isinstance(step, Transform) and step.sits_out())]
 
 
 def _find_clips(path: Any, val_path: Any, test_path: Any, group: str | None) -> tuple[Any, Index]:
