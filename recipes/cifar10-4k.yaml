@@ -11,7 +11,6 @@ regularize:
   rand_augment: {num_ops: 2, magnitude: 12}
   mix: {mixup_alpha: 0.2, cutmix_alpha: 1.0, p: 0.25}
   dropout: {rate: 0.25}
-  label_smoothing: {epsilon: 0.25}
   ema: {decay: 0.999}
   early_stopping: {monitor: val_loss_calibrated, patience: 25}
 length: {epochs: 15, min_steps: 4500}
