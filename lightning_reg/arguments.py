@@ -38,7 +38,8 @@ def check_argument(function: Callable[..., Any], name: str, value: Any) -> Any:
     except ValidationError as error:
         # Of a union's complaints, one about the range says more than those about the other types.
         details = [d for d in error.errors() if "than" in d["type"]] or error.errors()
-        wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*", "", d["msg"]) for d in details)
+        messages = (d["msg"].replace("a valid tuple", "a list in [brackets]") for d in details)
+        wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*", "", message) for message in messages)
         raise ArgumentError(name, f"should be {' or '.join(wanted)}, got {reprlib.repr(value)}.") from None
     if isinstance(value, bool) and not isinstance(result, bool):
         raise ArgumentError(name, f"should be a number, got {value}.")

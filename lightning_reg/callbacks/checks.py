@@ -57,7 +57,8 @@ def check_optimizers(trainer: Trainer, regularizers: Sequence[Regularizer]) -> N
                 "Its constructor has to call torch.optim.Optimizer's."
             )
         shrinkage = decay_per_step(optimizer) * steps
-        if 0 < shrinkage < _NEGLIGIBLE_SHRINKAGE and not is_dev_run(trainer):
+        # A restored optimizer still has its old settings here, which the module may be about to replace.
+        if 0 < shrinkage < _NEGLIGIBLE_SHRINKAGE and not is_dev_run(trainer) and not trainer.ckpt_path:
             warn(
                 trainer,
                 f"Weight decay is too small to matter: over these {steps} steps it shrinks the weights by at most "

@@ -61,7 +61,8 @@ class StochasticDepth(_ScheduledRate):
         if not blocks:
             raise InputError(
                 "StochasticDepth found no residual block that it knows. Name them with `blocks=`: the modules, "
-                "their class, or a pattern such as 'net.layers.*'."
+                "their class, or a pattern such as 'net.layers.*'. Of our nets, small_resnet, audio_net and "
+                "transformer have such blocks."
             )
         self._dropped = [DroppedBlock(block, overrides) for block in blocks]
 

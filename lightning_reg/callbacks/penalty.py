@@ -33,7 +33,7 @@ class WeightPenalty(ParameterRule):
         self, l1: NonNegative = 0.0, l2: NonNegative = 0.0, *, include: Patterns = None, exclude: Patterns = None
     ) -> None:
         if not l1 and not l2:
-            raise ArgumentError("l1", "and l2 are both 0, so WeightPenalty would do nothing.")
+            raise ArgumentError("l1", "is 0 and so is l2, so the penalty would do nothing. Leave it out instead.")
         super().__init__(include, exclude)
         self.l1, self.l2 = l1, l2
 
@@ -46,7 +46,8 @@ class WeightPenalty(ParameterRule):
             if self.l1 and not isinstance(optimizer, KNOWN_OPTIMIZERS) and list(self.trained_by(optimizer)):
                 raise InputError(
                     f"An L1 penalty follows the size of the optimizer's step, which is not known for "
-                    f"{type(optimizer).__name__}. Use SGD, Adam or AdamW."
+                    f"{type(optimizer).__name__}. Use SGD, Adam or AdamW, or leave the penalty out, which in a "
+                    "recipe is regularize.penalty=null."
                 )
 
     @torch.no_grad()

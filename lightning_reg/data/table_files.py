@@ -216,7 +216,7 @@ def _below_header(
         hint = suggest(wanted[0], filter(None, cells), list_all=False)
         hint = (
             hint
-            or f"Its first row is {', '.join(cells)[:200]}. If it has no header, name the columns with data.columns."
+            or f"Its first row is {', '.join(cells)[:200]}. If it has no header, add one, or train with data.columns."
         )
         raise InputError(f"{label} has no column {wanted[0]!r}. {hint}")
     names = list(header or cells)

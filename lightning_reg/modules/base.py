@@ -96,6 +96,7 @@ class LitModule(LightningModule):
                 )
         if compile:
             self.model.compile()
+        self._num_outputs = num_outputs
         self._wants_bf16 = named and getattr(self.model, "gains_from_bf16", True) if bf16 is None else None
         self._autocast: bool | None = False  # None until the first batch decides
         self._total_steps: float | None = None
@@ -224,7 +225,8 @@ class LitModule(LightningModule):
         clips = (
             trainer is not None and trainer.gradient_clip_val and isinstance(trainer.precision_plugin, MixedPrecision)
         )
-        return parameter_groups(self.model, self.hparams, hardware.has_fused_optimizers(self.device) and not clips)
+        fused = hardware.has_fused_optimizers(self.device) and not clips
+        return parameter_groups(self.model, self._num_outputs, self.hparams, fused)
 
     def configure_optimizers(self) -> Any:
         optimizer = create_optimizer(self.hparams["optimizer"], self._groups())

@@ -13,7 +13,7 @@ OptimizerName = Literal["adamw", "sgd", "muon"]
 _OPTIMIZERS: dict[str, Any] = {"adamw": AdamW, "sgd": SGD, "muon": Muon}
 
 
-def parameter_groups(model: Any, settings: Mapping[str, Any], fused: bool) -> Groups:
+def parameter_groups(model: Any, num_outputs: int, settings: Mapping[str, Any], fused: bool) -> Groups:
     name, momentum, rate = settings["optimizer"], settings["momentum"], settings["lr"]
     own = {"momentum": momentum, "nesterov": momentum > 0} if name == "sgd" else {"betas": (momentum, 0.999)}
     groups = decay_groups(model, settings["weight_decay"], settings["decay_include"], settings["decay_exclude"])
@@ -22,7 +22,9 @@ def parameter_groups(model: Any, settings: Mapping[str, Any], fused: bool) -> Gr
         head = model.get_classifier()
         in_head = set(nn.ModuleList(head if isinstance(head, tuple) else [head]).parameters())
         groups = split_groups(groups, set(model.parameters()) - in_head, {"lr": rate * share})
-    return split_groups(groups, hidden_matrices(model), {"orthogonal": True}) if name == "muon" else groups
+    if name == "muon":
+        groups = split_groups(groups, hidden_matrices(model, num_outputs), {"orthogonal": True})
+    return groups
 
 
 def create_optimizer(name: OptimizerName, groups: Groups) -> Optimizer:

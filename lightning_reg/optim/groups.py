@@ -29,12 +29,15 @@ def split_groups(groups: Groups, chosen: Set[Tensor], changes: dict[str, Any]) -
     return [group for group in halves if group["params"]]
 
 
-def hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """Return the weights of linear layers, attention and ungrouped convolutions, but for the last, which answers."""
+def hidden_matrices(model: nn.Module, num_outputs: int) -> set[Tensor]:
+    """Return the weights of linear layers, attention and ungrouped convolutions, but for the one that answers."""
     weights: list[Any] = []
     for layer in model.modules():
         if isinstance(layer, nn.Linear) or (isinstance(layer, nn.modules.conv._ConvNd) and layer.groups == 1):
             weights.append(layer.weight)
         elif isinstance(layer, nn.MultiheadAttention):
             weights.append(layer.in_proj_weight)
-    return set(weights[:-1]) - {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    # A net may define its classifier ahead of its other layers.
+    answering = [weight for weight in weights if weight is not None and len(weight) == num_outputs] or weights
+    embeddings = (layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding))
+    return set(weights) - {*answering[-1:], *embeddings}

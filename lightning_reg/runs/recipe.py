@@ -30,8 +30,9 @@ class Recipe:
     origins: dict[str, str] = field(default_factory=dict)
 
     def merged(self, changes: Mapping[str, Any], origin: str = COMMAND_LINE) -> "Recipe":
-        origins = self.origins | dict.fromkeys(_keys(changes), origin)
-        return Recipe(self.name, merge(self.settings, changes), origins)
+        settings = merge(self.settings, changes)
+        kept = {key: self.origins[key] for key in _keys(settings) if key in self.origins}
+        return Recipe(self.name, settings, kept | dict.fromkeys(_keys(changes), origin))
 
     def overridden(self, overrides: Iterable[str]) -> "Recipe":
         recipe = self

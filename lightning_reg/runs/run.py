@@ -20,10 +20,12 @@ from lightning_reg.runs.build import Parts, build, build_module
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.folder import RunFolder, claim_folder, write_json
 from lightning_reg.runs.progress import RunProgress
+from lightning_reg.runs.recipe import load_recipe
 from lightning_reg.runs.recording import RunRecorder
 from lightning_reg.runs.request import Request, resolve_request
 from lightning_reg.runs.stored import StoredModel, read_checkpoint
 from lightning_reg.runs.tracking import Tracker
+from lightning_reg.runs.trainer import check_room
 
 
 @dataclass
@@ -47,12 +49,8 @@ def run_request(request: Request) -> Result | None:
         [recorder, RunProgress()] if recipe.get("trainer.enable_progress_bar", True) else [recorder]
     )
     checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
-    if checkpoint:
-        reached = read_checkpoint(checkpoint)["epoch"]
-        if 0 < (trainer.max_epochs or 0) <= reached:
-            raise recipe.error(
-                "trainer.max_epochs", f"is {trainer.max_epochs}, but the run is in epoch {reached} already."
-            )
+    if request.resume and checkpoint:
+        check_room(recipe, load_recipe(request.resume.recipe), trainer, read_checkpoint(checkpoint))
     if not trainer.is_global_zero:
         recorder.folder = RunFolder(Path())
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)

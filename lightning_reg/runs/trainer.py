@@ -1,6 +1,7 @@
 """A recipe's `trainer` and `length` sections, as a Trainer."""
 
 import math
+from itertools import permutations
 from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -73,6 +74,19 @@ def build_trainer(recipe: Recipe, data: DataModule[Any], callbacks: list[Callbac
         trainer.fit_loop.max_epochs = planned["max_epochs"]
         trainer.check_val_every_n_epoch = settings.get("check_val_every_n_epoch", planned["check_val_every_n_epoch"])
     return trainer
+
+
+def check_room(recipe: Recipe, earlier: Recipe, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Refuse a resume whose new length could not take effect."""
+    if 0 < (trainer.max_epochs or 0) <= checkpoint["epoch"]:
+        raise recipe.error(
+            "trainer.max_epochs", f"is {trainer.max_epochs}, but the run is in epoch {checkpoint['epoch']} already."
+        )
+    epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
+    done = {"trainer.max_epochs": epochs, "trainer.max_steps": checkpoint["global_step"]}
+    for key, other in permutations(done):
+        if recipe.get(other) not in (None, earlier.get(other)) and 0 < recipe.get(key, 0) <= done[key]:
+            raise recipe.error(key, f"is {recipe.get(key)}, which the run has reached. Add {key}=null to train on.")
 
 
 def planned_epochs(trainer: Trainer, data: DataModule[Any]) -> float:

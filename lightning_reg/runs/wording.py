@@ -24,6 +24,13 @@ def headline(summary: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     return "Test" if split == "test" else "Validation", figures
 
 
+def easing(summary: Mapping[str, Any]) -> str:
+    return (
+        f"The run was short, so {', '.join(summary['eased'])} had {100 * summary['eased_to']:.2g}% of their "
+        "strength. short_runs=null gives them all of it."
+    )
+
+
 def sentences(summary: Mapping[str, Any]) -> list[str]:
     weights = "Live" if summary["weights"] == "live" else summary["weights"]
     why = f"the best by {summary['chosen_by']}" if summary["chosen_by"] else "the last, as no early stopping chose"
@@ -36,10 +43,7 @@ def sentences(summary: Mapping[str, Any]) -> list[str]:
     if summary["diverged"]:
         lines.append("The loss then stopped being finite, which ended the run. Lower optimizer.lr.")
     if "eased" in summary:
-        lines.append(
-            f"The run was short, so {', '.join(summary['eased'])} had {100 * summary['eased_to']:.2g}% of their "
-            "strength. short_runs=null gives them all of it."
-        )
+        lines.append(easing(summary))
     if "task_reason" in summary:
         lines.append(f"The task is {summary['task']}: {summary['task_reason']}.")
     if classes := summary.get("classes"):

@@ -63,6 +63,8 @@ def ablate(
     """
     if seeds < 2:
         raise InputError(f"seeds: an interval needs at least 2, got {seeds}.")
+    if metric and metric.startswith("test_") and not test:
+        raise InputError(f"metric: {metric} needs --test, which scores the test split.")
     with Study("ablate", recipe, out, jobs, module, data) as study:
         variants = _variants(study.recipe, add, alone)
         known = switched_on(study.recipe)  # the full recipe stands for these
@@ -93,8 +95,13 @@ def _variants(base: Recipe, add: Additions, alone: bool) -> dict[str, Recipe]:
     names = switched_on(base)
     widened = base
     for change in _as_changes(add):
-        for name in change.keys() & names:
-            raise InputError(f"add: the recipe has {name} already. To choose its strength, use `tune`.")
+        for name, settings in change.items():
+            if name in names:
+                raise InputError(f"add: the recipe has {name} already. To choose its strength, use `tune`.")
+            if settings is None:
+                raise InputError(f"add: {name}=null adds nothing. To remove an entry, write regularize.{name}=null.")
+            if _sets_again(widened.get(f"regularize.{name}"), settings):
+                raise InputError(f"add: {name} is given two values. To choose between them, use `tune`.")
         widened = widened.merged({"regularize": change}, "--add")
     every = switched_on(widened)
     if not every:
@@ -112,6 +119,12 @@ def _variants(base: Recipe, add: Additions, alone: bool) -> dict[str, Recipe]:
         variant: replace(widened, settings=base.settings | {"regularize": {name: entries[name] for name in own}})
         for variant, own in kept.items()
     }
+
+
+def _sets_again(earlier: Any, settings: Any) -> bool:
+    if isinstance(earlier, Mapping) and isinstance(settings, Mapping):
+        return bool(earlier.keys() & settings.keys())
+    return earlier is not None
 
 
 def _as_changes(add: Additions) -> Sequence[Mapping[str, Any]]:

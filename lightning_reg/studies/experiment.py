@@ -45,8 +45,11 @@ class Fitted:
 
 
 class RecipeExperiment:
-    def check(self, recipe: Recipe) -> None:
-        build(_without_test(recipe)).trainer([], **Harness().trainer_arguments())
+    def check(self, recipe: Recipe) -> dict[str, Any]:
+        """Raise the recipe's mistakes, and return what `short_runs` does to it."""
+        parts = build(_without_test(recipe))
+        parts.trainer([], **Harness().trainer_arguments())
+        return parts.short_runs.findings()
 
     def fit(self, recipe: Recipe, harness: Harness) -> Fitted:
         # No study reads the gap.

@@ -20,6 +20,7 @@ from lightning_reg.runs.progress import progress_bar
 from lightning_reg.runs.recipe import Recipe, load_recipe
 from lightning_reg.runs.request import anchored
 from lightning_reg.runs.tracking import Tracker
+from lightning_reg.runs.wording import easing
 from lightning_reg.studies.experiment import Experiment, OwnExperiment, RecipeExperiment
 from lightning_reg.studies.trial import Scores, Trial, quiet, run_trial
 
@@ -73,6 +74,7 @@ class Study:
         self.jobs = jobs or self._gpus or min(_MOST_PROCESSES, joblib.cpu_count())
         self._id = uuid.uuid4().hex
         self.failures: list[str] = []
+        self._easing: str | None = None
 
     def __enter__(self) -> "Study":
         remember_for(self._id)
@@ -83,7 +85,8 @@ class Study:
         with quiet():
             for recipe in examples:
                 Tracker.of(recipe)
-                self.experiment.check(recipe)
+                findings = self.experiment.check(recipe)
+                self._easing = self._easing or (easing(findings) if findings else None)
         manifest = Path(self._out or "").expanduser() / "study.json"
         if self._out and manifest.is_file() and read_json(manifest)["study"] == self.kind:
             self.folder = manifest.parent
@@ -131,6 +134,7 @@ class Study:
         """Write `results.csv`, with a row for each run, and `report.html`."""
         from lightning_reg.runs.pages import write_page
 
+        result.notes += [self._easing] if self._easing else []
         result.notes += [f"Left out: {failure}" for failure in dict.fromkeys(self.failures)]
         write_rows(
             self.folder / "results.csv", [{k: v for k, v in run.items() if k != "format_version"} for run in runs]

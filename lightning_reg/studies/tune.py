@@ -61,10 +61,12 @@ def tune(
 
         chosen = ", ".join(f"{key}={value}" for key, value in best.values.items())
         notes = [f"Best: {chosen}, with {metric} {judge.score(best):.4g}. best.yaml has the recipe."]
-        for grid in grids:
-            if grid.is_edge(best.values[grid.key]) and (len(grids) == 1 or grid.is_users):
-                notes.append(f"The best {grid.key} is at the edge of the values tried. Try values beyond it.")
         rows = [_row(candidate, metric, candidate is best) for candidate in candidates]
+        is_tie = len(rows) > 1 and len({row[metric] for row in rows}) == 1
+        notes += ["All the values scored the same, so these runs cannot tell them apart."] * is_tie
+        for grid in grids:
+            if not is_tie and grid.is_edge(best.values[grid.key]) and (len(grids) == 1 or grid.is_users):
+                notes.append(f"The best {grid.key} is at the edge of the values tried. Try values beyond it.")
         runs = [c.values | {"fold": fold} | scores for c in candidates for fold, scores in enumerate(c.folds)]
         from lightning_reg.studies.figures import tuning
 

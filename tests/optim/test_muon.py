@@ -43,10 +43,16 @@ def test_other_parameters_move_as_under_adamw(fused):
 @pytest.mark.parametrize("tied", [True, False])
 def test_embeddings_and_the_classifier_are_left_to_adamw(tied):
     net = Transformer(11, width=8, depth=1, heads=2, tied=tied)
-    matrices = hidden_matrices(net)
+    matrices = hidden_matrices(net, 11)
     assert {name for name, weight in net.named_parameters() if weight in matrices} == {
         f"blocks.0.{layer}.weight" for layer in ("query_key_value", "attention_output.0", "mixer.0", "mixer.2")
     }
+
+
+def test_a_classifier_is_found_wherever_it_was_defined():
+    net = nn.ModuleDict({"head": nn.Linear(8, 3), "first": nn.Linear(5, 8), "second": nn.Linear(8, 8)})
+    groups = reg.LitClassifier(net, 3, optimizer="muon").configure_optimizers()["optimizer"].param_groups
+    assert [set(group["params"]) for group in groups if group["orthogonal"]] == [{net.first.weight, net.second.weight}]
 
 
 def classifier():

@@ -117,3 +117,12 @@ def test_on_a_resume_earlier_overrides_hold_and_new_settings_win(capsys):
         assert main(["run", "resume=run", change]) == 2
         assert message in capsys.readouterr().err
         assert Path("run/recipe.yaml").read_text() == before
+
+
+@pytest.mark.parametrize(("old", "new"), [("max_steps=8", "max_epochs=3"), ("max_epochs=2", "max_steps=12")])
+def test_a_resume_names_an_old_limit_that_stands_in_the_way_of_a_new_one(old, new, capsys):
+    run("image", "data.path=photos", *SMALL[:3], f"trainer.{old}")
+    assert main(["run", "resume=run", f"trainer.{new}"]) == 2
+    lifted = f"trainer.{old.partition('=')[0]}=null"
+    assert f"Add {lifted}" in capsys.readouterr().err
+    assert run("resume=run", f"trainer.{new}", lifted)["epochs"] == 3

@@ -133,13 +133,14 @@ def test_exported_weights_load_into_the_bare_timm_model_with_their_constraints()
     assert torch.linalg.matrix_norm(net.fc.weight, 2) <= 1 + 1e-5
 
 
-def test_a_language_model_predicts_the_next_token_and_exports():
+@pytest.mark.parametrize("experts", [0, 3])
+def test_a_language_model_predicts_the_next_token_and_exports(experts):
     Path("book.txt").write_text("one two three four five\n" * 600)
     run(
         "language-model",
         "data.path=book.txt",
         "data.context=8",
-        "model={width: 16, depth: 1}",
+        f"model={{width: 16, depth: 1, num_experts: {experts}}}",
         "optimizer.lr=0.02",
         "trainer.max_epochs=8",
     )

@@ -85,12 +85,31 @@ def test_ablate_tries_regularisers_that_the_recipe_lacks(alone, word, capsys):
 
 @pytest.mark.parametrize(
     ("add", "message"),
-    [("ema.decay=0.9", "has ema already"), ("swaa", "Did you mean 'swa'"), ("dropout", "dropout.rate: is needed")],
+    [
+        ("ema.decay=0.9", "has ema already"),
+        ("swaa", "Did you mean 'swa'"),
+        ("dropout", r"dropout.rate: is needed\.$"),
+        ("sam=null", "adds nothing"),
+        (["sam.rho=0.1", "sam.rho=0.2"], "sam is given two values"),
+    ],
 )
 def test_a_wrong_addition_is_refused_before_anything_is_written(add, message):
     with pytest.raises(reg.InputError, match=message):
         reg.ablate(linear("regularize.ema={}"), add=add, out="study")
     assert not Path("study").exists()
+
+
+def test_a_study_says_when_it_measured_eased_noise_and_when_all_values_tie():
+    recipe = linear("regularize.noise={}", "short_runs={epochs: 1000000, ease: [noise]}")
+    notes = " ".join(reg.tune(recipe, "regularize.noise.std=0.2,0.9", refine=False, jobs=1).notes)
+    assert "The run was short, so noise had" in notes
+    assert "scored the same" in notes
+    assert "edge" not in notes
+
+
+def test_a_test_metric_is_refused_without_the_test_split():
+    with pytest.raises(reg.InputError, match="needs --test"):
+        reg.ablate(linear("regularize.ema={}"), metric="test_rmse")
 
 
 def test_the_command_runs_trials_side_by_side_with_the_same_results(capsys):

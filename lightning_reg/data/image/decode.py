@@ -38,7 +38,7 @@ def read_image(path: str, channels: int, reduction: Reduction) -> np.ndarray:
     except Image.DecompressionBombError:
         raise InputError(f"{path!r} has more than {MAX_PIXELS:,} pixels, the limit for one image.") from None
     except (OSError, SyntaxError, ValueError) as error:
-        cause = "it is damaged, or in a format that Pillow cannot open" if "identify" in str(error) else error
+        cause = "it is damaged, or not an image that Pillow can open" if "identify" in str(error) else error
         raise InputError(f"Cannot read the image {path!r}: {cause}.") from None
 
 
