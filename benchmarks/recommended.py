@@ -88,6 +88,8 @@ if __name__ == "__main__":
     train, val = as_tensors(data, "train"), as_tensors(data, "val")
     splits = (train, *random_split(val, [0.5, 0.5])) if options.choose else (train, val, as_tensors(data, "test"))
     stacks = CANDIDATES if options.choose else SHIPPED
+    if "vocab_size" in data.model_args:  # token ids cannot be blended
+        stacks = {name: stack for name, stack in stacks.items() if "Mix" not in name}
     rows = []
     for epochs in options.epochs:
         bare, *others = (

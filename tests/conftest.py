@@ -22,6 +22,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # pytest may have imported it before the variable was set
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
 

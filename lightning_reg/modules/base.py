@@ -253,6 +253,7 @@ class LitModule(LightningModule):
         wanted_groups = self._groups()
         self._scheduler.base_lrs = [group["lr"] for group in wanted_groups]
         for group, now in zip(groups, wanted_groups, strict=True):
+            del now["params"]  # after a sanity check, FSDP2 shows gathered copies of them, which no step may take
             group.update(now, initial_lr=now["lr"], lr=now["lr"] * self._rate_share(self._scheduler.last_epoch))
 
     def _rate_share(self, step: int) -> float:

@@ -168,7 +168,7 @@ class Note(L.Callback):
                 "regularize.albumentations.transform={__class_fullname__: Blur, limit: 3}": "Blur has no argument "
                 "'limit'",
                 "optimizer.lr=fast": "^optimizer.lr: should be a valid number, got 'fast'",
-                "optimizer.name=adam": "^optimizer.name: should be 'adamw' or 'sgd'",
+                "optimizer.name=adam": "^optimizer.name: should be 'adamw', 'sgd' or 'muon'",
                 "model.name=resnet81": "^model.name: unknown model 'resnet81'. Did you mean",
                 "model.widht=3": "^model.widht: unknown setting. Did you mean 'widths'",
                 "model.lr=0.1": "^model.lr: unknown setting",
