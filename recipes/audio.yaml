@@ -16,4 +16,4 @@ regularize:
   ema: {decay: 0.999}
   early_stopping: {monitor: val_loss_calibrated, patience: 15}
 length: {epochs: 30, min_steps: 1000}
-short_runs: {epochs: 20, ease: [pitch_shift, time_stretch, noise, equalizer, spec_augment, mix]}
+short_runs: {pitch_shift: 20, time_stretch: 20, noise: 20, equalizer: 20, spec_augment: 20, mix: 20}

@@ -14,4 +14,4 @@ regularize:
   ema: {decay: 0.999}
   early_stopping: {monitor: val_loss_calibrated, patience: 15}
 length: {epochs: 40, min_steps: 1000}
-short_runs: {epochs: 80, ease: [rand_augment, mix]}
+short_runs: {crop: 15, flip: 15, rand_augment: 80, mix: 80}

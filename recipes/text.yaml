@@ -12,4 +12,4 @@ regularize:
   ema: {decay: 0.999}
   early_stopping: {monitor: val_loss_calibrated, patience: 10}
 length: {epochs: 20, min_steps: 600}
-short_runs: {epochs: 8, ease: [span_masking, dropout]}
+short_runs: {span_masking: 8, dropout: 8}

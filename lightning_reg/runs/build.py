@@ -89,8 +89,7 @@ def build(recipe: Recipe) -> Parts:
     data.transform = [entry for entry in built.values() if not isinstance(entry, Callback)]
     callbacks = [entry for entry in built.values() if isinstance(entry, Callback)]
     with recipe.blame("short_runs"):
-        short_runs = entries.construct(ShortRuns, recipe.section("short_runs"), {})
-        short_runs.adopt(built, entries.entry_names())
+        short_runs = ShortRuns(recipe.section("short_runs"), built, entries.entry_names())
     with recipe.blame("data"):
         data.encoder  # noqa: B018  (reads the training data)
     module = build_module(recipe, data)

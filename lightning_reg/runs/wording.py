@@ -25,10 +25,8 @@ def headline(summary: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
 
 
 def easing(summary: Mapping[str, Any]) -> str:
-    return (
-        f"The run was short, so {', '.join(summary['eased'])} had {100 * summary['eased_to']:.2g}% of their "
-        "strength. short_runs=null gives them all of it."
-    )
+    shares = ", ".join(f"{name} {100 * share:.2g}%" for name, share in summary["eased"].items())
+    return f"The run was short, so these had part of their strength: {shares}. short_runs=null gives them all of it."
 
 
 def sentences(summary: Mapping[str, Any]) -> list[str]:

@@ -100,9 +100,9 @@ def test_a_wrong_addition_is_refused_before_anything_is_written(add, message):
 
 
 def test_a_study_says_when_it_measured_eased_noise_and_when_all_values_tie():
-    recipe = linear("regularize.noise={}", "short_runs={epochs: 1000000, ease: [noise]}")
+    recipe = linear("regularize.noise={}", "short_runs.noise=1000000")
     notes = " ".join(reg.tune(recipe, "regularize.noise.std=0.2,0.9", refine=False, jobs=1).notes)
-    assert "The run was short, so noise had" in notes
+    assert "part of their strength: noise" in notes
     assert "scored the same" in notes
     assert "edge" not in notes
 
