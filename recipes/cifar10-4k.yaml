@@ -13,4 +13,4 @@ regularize:
   dropout: {rate: 0.25}
   ema: {decay: 0.999}
   early_stopping: {monitor: val_loss_calibrated, patience: 25}
-length: {epochs: 15, min_steps: 4500}
+length: {epochs: 13, min_steps: 3900}
