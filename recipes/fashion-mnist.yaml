@@ -1,4 +1,4 @@
-# Fashion-MNIST on a small net, in about 3 minutes on 2 cores. Without data.path it is downloaded.
+# Fashion-MNIST on a small net, in under 4 minutes on 2 cores. Without data.path it is downloaded.
 #   lightning-reg run fashion-mnist data.path=/usr/share/datasets/fashion-mnist
 seed: 0
 data: {name: fashion-mnist, download: true, val_fraction: 0.05, batch_size: 128}
