@@ -23,6 +23,7 @@ class Request:
     overrides: list[Tree]  # all that were given so far, for the next resume
     out: str | None
     resume: RunFolder | None
+    stored: Recipe | None = None  # what the resumed run had until now
 
 
 def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Request:
@@ -47,7 +48,7 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
     for key in _FIXED_ON_RESUME:
         if _fixed_part(recipe.get(key)) != _fixed_part(stored.get(key)):
             raise recipe.error(key, f"was {stored.get(key, 'the default')}, and cannot change when a run is resumed.")
-    return Request(recipe, [*manifest["overrides"], *changes], None, folder)
+    return Request(recipe, [*manifest["overrides"], *changes], None, folder, stored)
 
 
 def _fixed_part(value: Any) -> Any:

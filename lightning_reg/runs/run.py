@@ -20,7 +20,6 @@ from lightning_reg.runs.build import Parts, build, build_module
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.folder import RunFolder, claim_folder, write_json
 from lightning_reg.runs.progress import RunProgress
-from lightning_reg.runs.recipe import load_recipe
 from lightning_reg.runs.recording import RunRecorder
 from lightning_reg.runs.request import Request, resolve_request
 from lightning_reg.runs.stored import StoredModel, read_checkpoint
@@ -49,8 +48,8 @@ def run_request(request: Request) -> Result | None:
         [recorder, RunProgress()] if recipe.get("trainer.enable_progress_bar", True) else [recorder]
     )
     checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
-    if request.resume and checkpoint:
-        check_room(recipe, load_recipe(request.resume.recipe), trainer, read_checkpoint(checkpoint))
+    if request.stored and checkpoint:
+        check_room(recipe, request.stored, trainer, read_checkpoint(checkpoint))
     if not trainer.is_global_zero:
         recorder.folder = RunFolder(Path())
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)

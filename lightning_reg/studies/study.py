@@ -86,7 +86,8 @@ class Study:
             for recipe in examples:
                 Tracker.of(recipe)
                 findings = self.experiment.check(recipe)
-                self._easing = self._easing or (easing(findings) if findings else None)
+                if findings and not self._easing:
+                    self._easing = easing(findings)
         manifest = Path(self._out or "").expanduser() / "study.json"
         if self._out and manifest.is_file() and read_json(manifest)["study"] == self.kind:
             self.folder = manifest.parent

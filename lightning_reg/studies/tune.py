@@ -63,7 +63,8 @@ def tune(
         notes = [f"Best: {chosen}, with {metric} {judge.score(best):.4g}. best.yaml has the recipe."]
         rows = [_row(candidate, metric, candidate is best) for candidate in candidates]
         is_tie = len(rows) > 1 and len({row[metric] for row in rows}) == 1
-        notes += ["All the values scored the same, so these runs cannot tell them apart."] * is_tie
+        if is_tie:
+            notes.append("All the values scored the same, so these runs cannot tell them apart.")
         for grid in grids:
             if not is_tie and grid.is_edge(best.values[grid.key]) and (len(grids) == 1 or grid.is_users):
                 notes.append(f"The best {grid.key} is at the edge of the values tried. Try values beyond it.")

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import lightning_reg as reg
+from tests import toys
 from tests.toys import Record, Toy, assert_same, fit, loaders
 
 X, Y = (torch.tensor((a - a.mean(0)) / a.std(0), dtype=torch.float32) for a in load_diabetes(return_X_y=True))
@@ -174,6 +175,17 @@ def test_a_decay_too_small_to_matter_is_pointed_out(recwarn):
     assert not [w for w in recwarn if w.category is reg.RegularizationWarning]
     with pytest.warns(reg.RegularizationWarning, match="too small to matter.* 0.0001%"):
         solve([reg.EMA()], partial(AdamW, lr=1e-3, weight_decay=1e-4), 10)
+
+
+@pytest.mark.filterwarnings("error:Weight decay is too small")
+def test_a_resume_does_not_judge_the_decay_by_the_stored_rate():
+    def classifier(rate):
+        return lambda: reg.LitClassifier(toys.net(), 3, lr=rate)
+
+    with pytest.warns(reg.RegularizationWarning, match="too small to matter"):
+        fit([reg.EMA(), toys.save_all()], make=classifier(1e-4))
+    _, trainer = fit([reg.EMA()], make=classifier(0.1), ckpt_path="checkpoints/step=8.ckpt")
+    assert trainer.optimizers[0].param_groups[0]["initial_lr"] == 0.1
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
