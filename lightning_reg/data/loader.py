@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import connection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from lightning_reg.errors import InputError
 from lightning_reg.functional.devices import to_device
 
 _BATCHES_SORTED_TOGETHER = 4
+_SECONDS_TO_DIE = 2
 
 
 def unchanged(x: Any) -> Any:
@@ -87,6 +89,16 @@ class _Job:
         except InputError as error:
             return error  # raised in a worker, its message would be buried in a traceback
         return x
+
+
+def _naming_deaths(batches: Any) -> Iterator[Any]:
+    """A batch comes over a socket of its worker's, which breaks a moment before torch can see that the worker died."""
+    try:
+        yield from batches
+    except (OSError, EOFError) as error:
+        if connection.wait([worker.sentinel for worker in batches._workers], timeout=_SECONDS_TO_DIE):
+            raise RuntimeError("A DataLoader worker exited unexpectedly, perhaps for lack of memory.") from error
+        raise
 
 
 class BatchLoader:
@@ -201,4 +213,4 @@ class BatchLoader:
             )
             # Keeps the workers out of a garbage cycle, in which their queues would close before they are told to end.
             weakref.finalize(self, unchanged, self._workers)
-        return iter(self._workers)
+        return _naming_deaths(iter(self._workers))
