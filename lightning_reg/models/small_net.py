@@ -30,7 +30,11 @@ class Whitening(nn.Module):
         self.scale = nn.BatchNorm2d(len(filters), affine=False, eps=floor)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.scale(F.conv2d(x, self.get_buffer("filters")))
+        patches = F.conv2d(x, self.get_buffer("filters"))
+        if not patches.is_cpu or not self.training or patches.is_contiguous():
+            return self.scale(patches)
+        # With so few channels last, a CPU takes four times as long over the statistics as these two copies do.
+        return self.scale(patches.contiguous()).contiguous(memory_format=torch.channels_last)
 
 
 class Halve(nn.Module):

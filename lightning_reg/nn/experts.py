@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_reg.arguments import Fraction, NonNegative, PositiveCount, checked
 from lightning_reg.errors import ArgumentError, InputError
@@ -52,9 +53,10 @@ class MixtureOfExperts(nn.Module):
         weights, chosen = probabilities.topk(self.top_k, dim=-1)
         if self.top_k > 1:  # a single weight would become 1, and the gate would get no gradient
             weights = weights / weights.sum(dim=-1, keepdim=True)
-        counts = chosen.flatten().bincount(minlength=len(self.experts))
-        # 1 when the load is even, and the number of experts when one takes all (Fedus et al., 2022).
-        self.imbalance = len(self.experts) * (counts / chosen.numel() * probabilities.mean(dim=0)).sum()
+        counts = F.one_hot(chosen.flatten(), len(self.experts)).sum(dim=0)  # a bincount has no fixed length to export
+        if not torch.compiler.is_exporting():
+            # 1 when the load is even, and the number of experts when one takes all (Fedus et al., 2022).
+            self.imbalance = len(self.experts) * (counts / chosen.numel() * probabilities.mean(dim=0)).sum()
 
         by_expert = chosen.flatten().argsort(stable=True)
         rows = by_expert // self.top_k

@@ -33,6 +33,11 @@ class _Program(nn.Module):
         return self.model(x.expand(-1, 3, -1, -1) if self.widens_grey and x.ndim == 4 else x) * self.scale + self.shift
 
 
+def _first_cause(error: BaseException) -> str:
+    """The outer errors of the ONNX exporter are the same coloured advice for every net."""
+    return _first_cause(error.__cause__) if error.__cause__ else str(error).strip().partition("\n")[0]
+
+
 def export(
     path: str | Path, out: str | Path | None = None, *, onnx: bool = False, model: nn.Module | str | None = None
 ) -> Path:
@@ -97,7 +102,7 @@ def export(
                     external_data=False,
                 )
         except Exception as error:  # the exporters have many kinds, with no common base
-            raise RunError(f"torch cannot export this net: {str(error).strip().splitlines()[0]}") from error
+            raise RunError(f"torch cannot export this net: {_first_cause(error)}") from error
         check("model.pt2", torch.export.load(partial / "model.pt2").module())
         if runtime:
             session = runtime.InferenceSession(str(partial / "model.onnx"), providers=["CPUExecutionProvider"])

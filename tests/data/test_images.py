@@ -125,13 +125,13 @@ def test_real_files(real_data):
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_gb": 0, "num_workers": 1}], ids=["held", "streamed"])
-@pytest.mark.parametrize("keep", [0, 700])
-def test_a_damaged_file_is_named(options, keep):
+@pytest.mark.parametrize(("keep", "cause"), [(0, "damaged, or not an image"), (700, "")])
+def test_a_damaged_file_is_named(options, keep, cause):
     image_folder("photos/train", size=(40, 40), suffix="jpg")
     file = Path("photos/train/red/003.jpg")
     file.write_bytes(file.read_bytes()[:keep])
     data = reg.ImageDataModule("photos", 16, mean=0.5, std=0.2, **options)
-    with pytest.raises(reg.InputError, match=r"^Cannot read the image 'photos/train/red/003.jpg'"):
+    with pytest.raises(reg.InputError, match=rf"^Cannot read the image 'photos/train/red/003.jpg'.*{cause}"):
         [list(data.loader(split)) for split in ("train", "val", "test")]
 
 

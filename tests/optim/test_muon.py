@@ -69,5 +69,5 @@ def test_it_trains_and_resumes_exactly_under_every_callback():
 
 
 def test_an_l1_penalty_is_refused():
-    with pytest.raises(reg.InputError, match="not known for Muon"):
+    with pytest.raises(reg.InputError, match=r"not known for Muon.*regularize\.penalty=null"):
         fit([reg.WeightPenalty(l1=0.01)], make=classifier)

@@ -162,7 +162,7 @@ class Note(L.Callback):
                 "regularize.label_smoothing.epsilon=2": "^regularize.label_smoothing.epsilon: should be less",
                 "regularize.max_norm={}": "^regularize.max_norm.radius: is needed",
                 "regularize.crop.size=99": "99",
-                "regularize.stochastic_depth={}": "found no residual block",
+                "regularize.stochastic_depth={}": "found no residual block.*Of our nets, small_resnet",
                 "regularize.early_stopping.monitor=val_los": "^regularize.early_stopping.monitor: .*Did you mean "
                 "'val_loss'",
                 "regularize.albumentations.transform={__class_fullname__: Blur, limit: 3}": "Blur has no argument "
@@ -171,6 +171,7 @@ class Note(L.Callback):
                 "optimizer.name=adam": "^optimizer.name: should be 'adamw', 'sgd' or 'muon'",
                 "model.name=resnet81": "^model.name: unknown model 'resnet81'. Did you mean",
                 "model.widht=3": "^model.widht: unknown setting. Did you mean 'widths'",
+                "model.widths=3": r"^model.widths: should be a list in \[brackets\]",
                 "model.lr=0.1": "^model.lr: unknown setting",
                 "model={name: torchvision.models.resnet18, widths: null}": "^model.num_classes: there are 3 classes",
                 "trainer.val_check_interval=100": "val_check_interval",

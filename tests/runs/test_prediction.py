@@ -133,8 +133,7 @@ def test_exported_weights_load_into_the_bare_timm_model_with_their_constraints()
     assert torch.linalg.matrix_norm(net.fc.weight, 2) <= 1 + 1e-5
 
 
-@pytest.mark.parametrize("experts", [0, 3])
-def test_a_language_model_predicts_the_next_token_and_exports(experts):
+def run_language_model(experts, epochs):
     Path("book.txt").write_text("one two three four five\n" * 600)
     run(
         "language-model",
@@ -142,12 +141,25 @@ def test_a_language_model_predicts_the_next_token_and_exports(experts):
         "data.context=8",
         f"model={{width: 16, depth: 1, num_experts: {experts}}}",
         "optimizer.lr=0.02",
-        "trainer.max_epochs=8",
+        f"trainer.max_epochs={epochs}",
     )
+
+
+@pytest.mark.filterwarnings("error:The tensor attribute")
+@pytest.mark.parametrize("experts", [0, 3])
+def test_a_language_model_predicts_the_next_token_and_exports(experts):
+    run_language_model(experts, epochs=8)
     assert reg.load(reg.export("run")).predict(["one two", "one two three four"]).prediction.tolist() == [
         " three",
         " five",
     ]
+
+
+def test_a_net_that_onnx_cannot_hold_is_refused_with_the_cause(capsys):
+    run_language_model(experts=3, epochs=1)
+    assert main(["export", "run", "--onnx"]) == 1
+    assert "torch cannot export this net: No ONNX function found" in capsys.readouterr().err
+    assert not Path("run/export").exists()
 
 
 def test_newer_formats_are_refused(runs):
