@@ -10,6 +10,7 @@ from .callbacks.ghost_batch_norm import GhostBatchNorm as GhostBatchNorm
 from .callbacks.overfit_monitor import OverfitMonitor as OverfitMonitor
 from .callbacks.penalty import WeightPenalty as WeightPenalty
 from .callbacks.recommended import recommended as recommended
+from .callbacks.resizing import ProgressiveResizing as ProgressiveResizing
 from .callbacks.sam import SAM as SAM
 from .callbacks.soft_targets import LabelSmoothing as LabelSmoothing
 from .callbacks.soft_targets import Mix as Mix

@@ -137,6 +137,7 @@ _ARGUMENTS = {
 
 
 CALLBACKS = [n for n in reg.__all__ if n[0].isupper() and issubclass(getattr(reg, n), L.Callback)]
+CALLBACKS.remove("ProgressiveResizing")  # the toy has no images
 
 
 def make_callback(name):

@@ -72,9 +72,9 @@ class Regularizer(Callback):
         """Return the averaged weights, if this callback has any yet. The highest `order` is evaluated."""
         return None
 
-    def is_waiting(self) -> bool:
-        """Whether it has yet to start, so that patience should not end the run."""
-        return False
+    def awaited(self) -> str | None:
+        """Say what has to be so before patience may end the run, if anything."""
+        return None
 
     def refines(self) -> bool:
         """Whether the live weights need `refine` too, and not only averaged ones."""

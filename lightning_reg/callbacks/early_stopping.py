@@ -152,8 +152,10 @@ class EarlyStopping(Regularizer, callbacks.EarlyStopping):
         self._last_score = float(score)
         earlier = self.stopping_reason
         stop, message = self._evaluate_stopping_criteria(score)
-        if self.stopping_reason == Reason.PATIENCE_EXHAUSTED and self._waits_for_averaging():
-            stop, message, self.wait_count = False, None, 0
+        if self.wait_count and self._patience_is_suspended():
+            self.wait_count = 0
+            if self.stopping_reason == Reason.PATIENCE_EXHAUSTED:
+                stop, message = False, None
         if stop:
             trainer.should_stop = True
             self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
@@ -165,12 +167,12 @@ class EarlyStopping(Regularizer, callbacks.EarlyStopping):
         if message and self.verbose:
             self._log_info(trainer, message, self.log_rank_zero_only)
 
-    def _waits_for_averaging(self) -> bool:
-        waiting = next((r for r in self.keeper.regularizers if r.is_waiting()), None)
-        if waiting is not None and not self._said_waiting:
+    def _patience_is_suspended(self) -> bool:
+        awaited = " and ".join(filter(None, (regularizer.awaited() for regularizer in self.keeper.regularizers)))
+        if awaited and not self._said_waiting:
             self._said_waiting = True
-            rank_zero_info(f"Patience has run out, but training goes on: {type(waiting).__name__} has yet to start.")
-        return waiting is not None
+            rank_zero_info(f"Early stopping counts its patience only once {awaited}.")
+        return bool(awaited)
 
     def state_dict(self) -> dict[str, Any]:
         weights = self._stored if self._weights is None else self.keeper.owner.weights.gather(self._weights)

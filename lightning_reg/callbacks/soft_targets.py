@@ -1,6 +1,5 @@
 """Callbacks that turn a training batch's labels into probabilities."""
 
-from collections.abc import MutableMapping, MutableSequence, Sequence
 from typing import Annotated, Any
 
 from annotated_types import Gt
@@ -9,37 +8,8 @@ from torch import Tensor
 
 from lightning_reg.arguments import AtLeastTwo, NonNegative, Probability, Share, checked
 from lightning_reg.callbacks.base import Regularizer
-from lightning_reg.errors import InputError
+from lightning_reg.callbacks.batch_entries import Key, locate, locate_inputs
 from lightning_reg.functional.targets import smooth, soft_targets
-
-Key = int | str
-
-
-# Tried in turn when a batch is a dict and no key is given.
-_USUAL_KEYS = {
-    "input_key": ("x", "input", "inputs", "image", "images", "pixel_values"),
-    "target_key": ("y", "target", "targets", "label", "labels"),
-}
-
-
-def _locate(batch: Any, key: Key | None, argument: str) -> Key:
-    """Return the key of a tensor in a batch whose entries can be replaced."""
-    if not isinstance(batch, MutableSequence | MutableMapping):
-        raise InputError(
-            f"The batch is a {type(batch).__name__}, whose entries cannot be replaced. Have the collate function "
-            "return a list or a dict, or add `def on_before_batch_transfer(self, batch, _): return list(batch)` "
-            "to the module."
-        )
-    keys = list(batch) if isinstance(batch, MutableMapping) else list(range(len(batch)))
-    if key is None:
-        position = list(_USUAL_KEYS).index(argument)
-        usual: list[Any] = [name for name in (*_USUAL_KEYS[argument], position) if name in keys]
-        key = usual[0] if len(usual) == 1 else None
-    elif isinstance(key, int) and key < 0 and isinstance(batch, Sequence):
-        key += len(batch)
-    if key is None or key not in keys or not isinstance(batch[key], Tensor):
-        raise InputError(f"Set {argument} to the entry that holds the tensor. The batch has the entries {keys}.")
-    return key
 
 
 class Mix(Regularizer):
@@ -78,16 +48,15 @@ class Mix(Regularizer):
 
     def apply(self, batch: Any) -> None:
         """Replace the batch's inputs and labels with mixed ones."""
-        asked = self.input_key if isinstance(self.input_key, list) else [self.input_key]
-        keys = [_locate(batch, key, "input_key") for key in asked]
-        target = _locate(batch, self.target_key, "target_key")
+        keys = locate_inputs(batch, self.input_key)
+        target = locate(batch, self.target_key, "target_key")
         inputs, batch[target] = self.transform([batch[key] for key in keys], batch[target])
         for key, mixed in zip(keys, inputs, strict=True):
             batch[key] = mixed
 
     def soften(self, batch: Any) -> None:
         if self.num_classes:
-            key = _locate(batch, self.target_key, "target_key")
+            key = locate(batch, self.target_key, "target_key")
             batch[key] = soft_targets(batch[key], self.num_classes)
 
     def strength(self) -> dict[str, float | Tensor]:
@@ -118,7 +87,7 @@ class LabelSmoothing(Regularizer):
         self.soften(batch)
 
     def soften(self, batch: Any) -> None:
-        key = _locate(batch, self.target_key, "target_key")
+        key = locate(batch, self.target_key, "target_key")
         batch[key] = smooth(soft_targets(batch[key], self.num_classes), self.epsilon)
 
     def strength(self) -> dict[str, float | Tensor]:

@@ -104,8 +104,8 @@ class SWA(Averager):
                 if id(buffer) in statistics:
                     average[name].copy_(buffer)
 
-    def is_waiting(self) -> bool:
-        return not self.has_started()
+    def awaited(self) -> str | None:
+        return None if self.has_started() else "SWA has started"
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.has_started() and not is_dev_run(trainer):

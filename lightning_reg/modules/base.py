@@ -98,7 +98,8 @@ class LitModule(LightningModule):
             self.model.compile()
         self._num_outputs = num_outputs
         self._wants_bf16 = named and getattr(self.model, "gains_from_bf16", True) if bf16 is None else None
-        self._autocast: bool | None = False  # None until the first batch decides
+        self._autocast: bool | None = False  # None until a batch is large enough for it
+        self._tried_sides: torch.Size | None = None
         self._total_steps: float | None = None
         self._experts = expert_layers(self.model)
         # `pretrained` is left out: a checkpoint has the weights, and loading it must not fetch them again.
@@ -163,8 +164,9 @@ class LitModule(LightningModule):
         return loss + balance_loss(*self._experts) if self._experts else loss
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._autocast is None:
-            self._autocast = hardware.is_right_in_bf16(self, batch[0])
+        if self._autocast is None and batch[0].shape[2:] != self._tried_sides:
+            self._tried_sides = batch[0].shape[2:]
+            self._autocast = hardware.is_right_in_bf16(self, batch[0]) or None
             if self._autocast and self.hparams["bf16"] is None:
                 rank_zero_info("Training in bfloat16, which this device does natively. `bf16=False` turns that off.")
 
@@ -242,6 +244,7 @@ class LitModule(LightningModule):
         trainer = self.trainer
         wanted = self.hparams["bf16"] or (self._wants_bf16 and hardware.has_native_bf16(self.device))
         self._autocast = None if wanted and trainer.precision == "32-true" else False
+        self._tried_sides = None
         # Asked only now: in `configure_optimizers` it would start the loader before a checkpoint is restored.
         self._total_steps = trainer.estimated_stepping_batches
         if self.hparams["schedule"] == "cosine" and not 0 < self._total_steps < float("inf"):

@@ -13,6 +13,7 @@ from lightning_reg.arguments import check_argument, check_names
 from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.exact_resume import ExactResume
 from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
+from lightning_reg.callbacks.resizing import ProgressiveResizing, shrunk
 from lightning_reg.data.base import DataModule, Seed
 from lightning_reg.errors import ArgumentError, InputError, suggest
 from lightning_reg.models.create import BUNDLED, HUGGING_FACE
@@ -41,6 +42,7 @@ _OPTIMIZER_KEYS = (
     "decay_exclude",
 )
 _MODULE_KEYS = ("pretrained", "class_weights", "bf16", "channels_last", "compile")
+_MISFITS = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)  # how nets refuse a shape
 
 
 @dataclass
@@ -96,7 +98,7 @@ def build(recipe: Recipe) -> Parts:
     with recipe.blame("data"):
         data.adapt_to(module)
         data.setup("fit")
-    _try_one_batch(recipe, module, data)
+    _try_one_batch(recipe, module, data, built.get("progressive_resizing"))
     logged = ["train_loss", *(f"val_{name}" for name in module.val_metrics)]
     monitor = recipe.get("regularize.early_stopping.monitor", "val_loss")
     if monitor == "val_loss_calibrated" and not data.classes:  # a generic recipe, on a target that is a number
@@ -167,7 +169,7 @@ def is_import_path(name: str) -> bool:
     return ":" in name or ("." in name and not timm.is_model(name))
 
 
-def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> None:
+def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any], resizing: Any) -> None:
     stages = data.stages("train")
     rows = data.splits["train"][:2]
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.compiler.set_stance("force_eager"):
@@ -181,8 +183,16 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any]) -> 
             module.score(module.outputs([(x, y)]))
         except ArgumentError as error:
             raise recipe.error(f"model.{error.name}", error.problem) from None
-        except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
+        except _MISFITS as error:
             cause = str(error).partition("\n")[0]
             raise recipe.error(
                 "model.name", f"does not fit this data, whose batches have the shape {tuple(x.shape)}: {cause}"
+            ) from None
+        try:
+            if isinstance(resizing, ProgressiveResizing):
+                module.score(module.outputs((shrunk(x, scale), y) for scale in set(resizing.scales)))
+        except _MISFITS as error:
+            cause = str(error).partition("\n")[0]
+            raise recipe.error(
+                "regularize.progressive_resizing", f"needs images, and a net for any size. Set it to null. ({cause})"
             ) from None

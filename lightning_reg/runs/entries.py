@@ -13,6 +13,7 @@ from lightning_reg.runs.recipe import Recipe, without_nulls
 
 _CALLBACKS = {
     "mix": "Mix",
+    "progressive_resizing": "ProgressiveResizing",
     "stochastic_depth": "StochasticDepth",
     "dropout": "DropoutSchedule",
     "ghost_batch_norm": "GhostBatchNorm",

@@ -85,7 +85,7 @@ def classifier(**options):
 
 
 def full_stack():
-    return [*stack(), reg.Mix(3), reg.SWA(1)]
+    return [*stack(), reg.Mix(3), reg.SWA(1), reg.ProgressiveResizing()]
 
 
 @pytest.mark.parametrize(

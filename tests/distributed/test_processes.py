@@ -13,6 +13,7 @@ from tests import toys
 from tests.commands import SMALL, image_folder, python
 from tests.distributed import worker
 
+RESIZING = "regularize.progressive_resizing={}"
 TORCHRUN = (
     "-m",
     "torch.distributed.run",
@@ -117,8 +118,8 @@ def test_every_launcher_gives_the_same_result(single, launcher):
                 "trainer.max_epochs=1",
             ),
         ),
-        ((*TORCHRUN, "-m"), ("image", *SMALL, "trainer.strategy=fsdp2")),
-        (("-m",), ("image", *SMALL, "trainer.strategy=ddp_spawn", "wandb.project=demo")),
+        ((*TORCHRUN, "-m"), ("image", *SMALL, "trainer.strategy=fsdp2", RESIZING)),
+        (("-m",), ("image", *SMALL, "trainer.strategy=ddp_spawn", "wandb.project=demo", RESIZING)),
     ],
     ids=["imagenet", "fsdp2 under torchrun", "spawn"],
 )

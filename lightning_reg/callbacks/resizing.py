@@ -1,0 +1,87 @@
+"""Small images early in a run, where detail is not yet of use."""
+
+from typing import Annotated, Any
+
+from annotated_types import MinLen
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_reg.arguments import Share, checked
+from lightning_reg.callbacks.base import Regularizer, progress, require_length
+from lightning_reg.callbacks.batch_entries import Key, locate_inputs
+from lightning_reg.errors import ArgumentError, InputError
+
+
+def shrunk(images: Tensor, scale: float) -> Tensor:
+    if images.ndim != 4 or not images.is_floating_point():
+        raise InputError(
+            f"ProgressiveResizing needs float images of shape N×C×H×W, got {images.dtype} of shape "
+            f"{tuple(images.shape)}."
+        )
+    size = [max(1, round(side * scale)) for side in images.shape[2:]]
+    if scale >= 0.5:  # bilinear sampling still reaches every pixel
+        return F.interpolate(images, size, mode="bilinear")
+    return F.interpolate(images.float(), size, mode="bilinear", antialias=True).to(images.dtype)
+
+
+class ProgressiveResizing(Regularizer):
+    """Shrinks the training images in the first part of a run. Evaluation is always at full size.
+
+    Args:
+        scales: The shares of the height and width, smallest first. Each lasts equally long.
+        until: The share of the run after which the images have their full size.
+        input_key: The batch's entry with the images, or several. By default the first of a list.
+    """
+
+    order = 12
+
+    @checked
+    def __init__(
+        self,
+        scales: Annotated[tuple[Share, ...], MinLen(1)] = (0.625, 0.75, 0.75),
+        until: Share = 0.6,
+        *,
+        input_key: Key | list[Key] | None = None,
+    ) -> None:
+        if list(scales) != sorted(scales):
+            raise ArgumentError("scales", f"should go from small to large, got {list(scales)}.")
+        self.scales, self.until, self.input_key = scales, until, input_key
+        self.reset()
+
+    def reset(self) -> None:
+        self.current_scale = 1.0
+        self._has_stepped = False
+
+    def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        require_length(trainer, "ProgressiveResizing")
+
+    def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+        stage = int(progress(trainer, 0.5) / self.until * len(self.scales))
+        scale = self.scales[stage] if stage < len(self.scales) else 1.0
+        if scale < 1:
+            for key in locate_inputs(batch, self.input_key):
+                batch[key] = shrunk(batch[key], scale)
+        self.current_scale = scale
+
+    def after_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_stepped = True
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self.current_scale < 1 and not self._has_stepped and isinstance(exception, Exception):
+            exception.add_note(
+                f"ProgressiveResizing had shrunk these images to {self.current_scale:g} of their size. It needs a net "
+                "that takes any size, and labels of whole images."
+            )
+
+    def awaited(self) -> str | None:
+        return "the images have their full size" if self.current_scale < 1 else None
+
+    def strength(self) -> dict[str, float | Tensor]:
+        return {"image_scale": self.current_scale}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.current_scale}  # a resumed run may validate before its first batch
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.current_scale = state_dict["scale"]
