@@ -41,6 +41,7 @@ CALLBACKS = {
     "SpectralNorm": reg.SpectralNorm,
     "Mix": partial(reg.Mix, CLASSES),
     "LabelSmoothing": partial(reg.LabelSmoothing, CLASSES),
+    "ProgressiveResizing": reg.ProgressiveResizing,
     "GhostBatchNorm": partial(reg.GhostBatchNorm, 16),
     "SAM": reg.SAM,
     "ExactResume": reg.ExactResume,
@@ -83,8 +84,10 @@ def callbacks(options):
 
         with quiet():
             calls = {"bare": fit} | {name: partial(fit, callback) for name, callback in CALLBACKS.items()}
+            if len(shape) < 3:
+                del calls["ProgressiveResizing"]
             times = compare(calls, repeats=3, warm_up=["recommended", "Mix"])
-        columns.append([ratio_and_range(times[name], times["bare"]) for name in CALLBACKS])
+        columns.append([ratio_and_range(times[name], times["bare"]) if name in times else "" for name in CALLBACKS])
     return markdown_table(["Time against the bare fit", *NETS], zip(CALLBACKS, *columns, strict=True))
 
 

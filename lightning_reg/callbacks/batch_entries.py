@@ -1,6 +1,7 @@
-"""Finding the inputs and the labels in a user's batch."""
+"""Finding and replacing the inputs and the labels in a user's batch."""
 
-from collections.abc import MutableMapping, MutableSequence, Sequence
+from collections.abc import Iterator, MutableMapping, MutableSequence, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -37,4 +38,34 @@ def locate(batch: Any, key: Key | None, argument: str) -> Key:
 
 
 def locate_inputs(batch: Any, input_key: Key | list[Key] | None) -> list[Key]:
-    return [locate(batch, key, "input_key") for key in (input_key if isinstance(input_key, list) else [input_key])]
+    asked = input_key if isinstance(input_key, list) else [input_key]
+    if not asked:
+        raise InputError("input_key is an empty list. Name the entries that hold the inputs, or leave it out.")
+    return list(dict.fromkeys(locate(batch, key, "input_key") for key in asked))
+
+
+def _entries(batch: Any) -> dict[Any, Any]:
+    if isinstance(batch, MutableMapping):
+        return dict(batch)
+    return dict(enumerate(batch)) if isinstance(batch, MutableSequence) else {}
+
+
+class Replacements:
+    """The entries that callbacks replaced in a batch. They go back, as a loader may give the same object again."""
+
+    def __init__(self) -> None:
+        self.batch: Any = None
+        self._originals: dict[Any, Any] = {}
+
+    @contextmanager
+    def noted(self, batch: Any) -> Iterator[None]:
+        self.undo()
+        before = _entries(batch)
+        yield
+        self._originals = {key: value for key, value in before.items() if batch[key] is not value}
+        self.batch = batch if self._originals else None
+
+    def undo(self) -> None:
+        for key in self._originals.keys() & _entries(self.batch).keys():  # a step may take its batch apart
+            self.batch[key] = self._originals[key]
+        self.batch, self._originals = None, {}

@@ -1,20 +1,22 @@
 """Small images early in a run, where detail is not yet of use."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from annotated_types import MinLen
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Share, checked
-from lightning_reg.callbacks.base import Regularizer, progress, require_length
+from lightning_reg.arguments import Positive, Share, checked
+from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, progress, require_length, warn
 from lightning_reg.callbacks.batch_entries import Key, locate_inputs
 from lightning_reg.errors import ArgumentError, InputError
 
+_MOST_COLOURS = 4  # tells N×H×W×C
+
 
 def shrunk(images: Tensor, scale: float) -> Tensor:
-    if images.ndim != 4 or not images.is_floating_point():
+    if images.ndim != 4 or not images.is_floating_point() or images.shape[3] <= _MOST_COLOURS < images.shape[1]:
         raise InputError(
             f"ProgressiveResizing needs float images of shape N×C×H×W, got {images.dtype} of shape "
             f"{tuple(images.shape)}."
@@ -39,13 +41,16 @@ class ProgressiveResizing(Regularizer):
     @checked
     def __init__(
         self,
-        scales: Annotated[tuple[Share, ...], MinLen(1)] = (0.625, 0.75, 0.75),
+        scales: tuple[Positive, ...] = (0.625, 0.75, 0.75),
         until: Share = 0.6,
         *,
         input_key: Key | list[Key] | None = None,
     ) -> None:
-        if list(scales) != sorted(scales):
-            raise ArgumentError("scales", f"should go from small to large, got {list(scales)}.")
+        if not scales or list(scales) != sorted(scales) or scales[-1] >= 1:
+            raise ArgumentError(
+                "scales",
+                f"should go from small to large, all below 1, got {list(scales)}. The full size follows at `until`.",
+            )
         self.scales, self.until, self.input_key = scales, until, input_key
         self.reset()
 
@@ -55,6 +60,11 @@ class ProgressiveResizing(Regularizer):
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require_length(trainer, "ProgressiveResizing")
+        if not all(isinstance(stopper, Regularizer) for stopper in callbacks_of(trainer, EarlyStopping)):
+            raise InputError(
+                "Lightning's EarlyStopping would end the run while ProgressiveResizing keeps the images small. "
+                "Use lightning_reg.EarlyStopping, which waits."
+            )
 
     def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         stage = int(progress(trainer, 0.5) / self.until * len(self.scales))
@@ -67,8 +77,17 @@ class ProgressiveResizing(Regularizer):
     def after_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_stepped = True
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.current_scale < 1 and not is_dev_run(trainer):
+            warn(
+                trainer,
+                "The run ended while ProgressiveResizing kept the images small, so the net never trained at the size "
+                "that it is evaluated at. Lower `until`, or set a length that the run reaches.",
+            )
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self.current_scale < 1 and not self._has_stepped and isinstance(exception, Exception):
+        about_shapes = isinstance(exception, RuntimeError | ValueError | AssertionError)
+        if about_shapes and self.current_scale < 1 and not self._has_stepped:
             exception.add_note(
                 f"ProgressiveResizing had shrunk these images to {self.current_scale:g} of their size. It needs a net "
                 "that takes any size, and labels of whole images."

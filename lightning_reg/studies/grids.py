@@ -18,6 +18,7 @@ _GRIDS: dict[str, tuple[Scale, list[Any]]] = {
     "decay": ("window", [0.9, 0.99, 0.999, 0.9999]),
     "momentum": ("window", [0.5, 0.9, 0.99]),
     "start": ("linear", [0.25, 0.5, 0.75]),
+    "until": ("linear", [0.0, 0.2, 0.4, 0.6, 0.8]),
     "lr": ("log", [1e-5, 1e-4, 1e-3, 1e-2, 1e-1]),
     "radius": ("log", [0.1, 1.0, 10.0]),
     "magnitude": ("linear", [3, 6, 9, 12, 15]),
@@ -25,7 +26,7 @@ _GRIDS: dict[str, tuple[Scale, list[Any]]] = {
 _COUNTS = ("num_ops", "padding", "degree", "depth", "freq_masks", "time_masks", "top_k")
 _STRENGTHS = [10.0**power for power in range(-5, 2)]
 # A regulariser is refused at a strength of 0, so there 0 stands for leaving it out.
-_OFF_AT_ZERO = ("p", "rate", "epsilon", "std", "rho")
+_OFF_AT_ZERO = ("p", "rate", "epsilon", "std", "rho", "until")
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Grid:
         if len(values) < 2 or not self.is_edge(value):
             return None
         further = self._value(2 * self._place(value) - self._place(values[1] if value == values[0] else values[-2]))
-        highest = 1 if self.key.rpartition(".")[2] in (*_RATES, "start") else math.inf
+        highest = 1 if self.key.rpartition(".")[2] in (*_RATES, "start", "until") else math.inf
         return further if self.is_whole <= further < highest and further not in values else None
 
     def around(self, value: Any) -> list[Any]:

@@ -11,8 +11,11 @@ from torch.utils.data import DataLoader
 import lightning_reg as reg
 from lightning_reg.callbacks.resizing import shrunk
 from lightning_reg.cli import main
+from lightning_reg.runs.entries import switched_on
+from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.studies.grids import grids_for, with_values
 from tests.commands import SMALL, image_folder
-from tests.toys import assert_same, fit, save_all
+from tests.toys import Toy, assert_same, fit, save_all
 
 
 class Pooled(L.LightningModule):
@@ -80,6 +83,38 @@ def test_its_place_among_the_others_does_not_matter():
     assert_same(fit(stack(), Pooled, pictures)[0], fit(stack()[::-1], Pooled, pictures)[0])
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_batches_that_a_loader_gives_again_are_left_as_they_were(count):
+    class Uncopied(Pooled):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
+    def trained(make):
+        batches = list(pictures()[0])[:count]
+        stack = [reg.Mix(3), reg.LabelSmoothing(3), reg.ProgressiveResizing(input_key=["image"] * 2), reg.SWA(1)]
+        module, _ = fit(stack, make, lambda: (DataLoader(batches, None, collate_fn=lambda batch: batch),) * 2)
+        assert_same(batches, list(pictures()[0])[:count])
+        assert (module.trained[0], module.validated) == ((5, 10), {(8, 16)})
+        return module
+
+    assert_same(trained(Uncopied), trained(Pooled))
+
+
+def test_a_step_may_empty_its_batch():
+    class Emptying(Toy):
+        def training_step(self, batch, batch_idx):
+            return super().training_step([batch.pop(0), batch.pop(0)], batch_idx)
+
+    assert_same(fit([reg.Mix(3)], Emptying)[0], fit([reg.Mix(3)])[0])
+
+
+def test_tune_compares_shares_of_the_run_with_no_resizing():
+    recipe = load_recipe("digits", ["regularize.progressive_resizing={}"])
+    (grid,) = grids_for("regularize.progressive_resizing.until", recipe)
+    assert (grid.values, grid.beyond(0.8)) == ([0, 0.2, 0.4, 0.6, 0.8], None)
+    assert "progressive_resizing" not in switched_on(with_values(recipe, {grid.key: 0.0}))
+
+
 def test_bf16_starts_when_the_images_are_large_enough_for_it():
     module, seen = reg.LitClassifier("test_resnet", 3, bf16=True), {}
     module.model.conv1.register_forward_hook(
@@ -90,8 +125,18 @@ def test_bf16_starts_when_the_images_are_large_enough_for_it():
 
 
 def test_what_it_cannot_work_with_is_named():
-    with pytest.raises(reg.InputError, match="should go from small to large"):
-        reg.ProgressiveResizing([0.75, 0.5])
+    for scales in ([0.75, 0.5], [0.5, 1], []):
+        with pytest.raises(reg.InputError, match="should go from small to large, all below 1"):
+            reg.ProgressiveResizing(scales)
+    with pytest.raises(reg.InputError, match="N×C×H×W"):
+        shrunk(torch.zeros(2, 16, 16, 3), 0.5)
+    with pytest.raises(reg.InputError, match="empty list"):
+        fit([reg.ProgressiveResizing(input_key=[])], Pooled, pictures)
+    with pytest.raises(reg.InputError, match="Lightning's EarlyStopping would end the run"):
+        fit([reg.ProgressiveResizing(), L.pytorch.callbacks.EarlyStopping("val_loss")], Pooled, pictures)
+    stop = L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda t, _: setattr(t, "should_stop", True))
+    with pytest.warns(UserWarning, match="ended while ProgressiveResizing kept the images small"):
+        fit([reg.ProgressiveResizing(), stop], Pooled, pictures)
     with pytest.raises(reg.InputError, match=r"needs float images.*\(12, 6\)"):
         fit([reg.ProgressiveResizing()])
     with pytest.raises(reg.InputError, match="needs the length of the run"):

@@ -172,6 +172,7 @@ class Note(L.Callback):
                 "model.name=resnet81": "^model.name: unknown model 'resnet81'. Did you mean",
                 "model.widht=3": "^model.widht: unknown setting. Did you mean 'widths'",
                 "model.widths=3": r"^model.widths: should be a list in \[brackets\]",
+                "model.widths=[]": "^model.widths: has too few values",
                 "model.lr=0.1": "^model.lr: unknown setting",
                 "model={name: torchvision.models.resnet18, widths: null}": "^model.num_classes: there are 3 classes",
                 "trainer.val_check_interval=100": "val_check_interval",
