@@ -6,4 +6,5 @@ model: {widths: [64, 192, 320]}
 regularize:
   weight_decay: 0.1
   rand_augment: {magnitude: 9}
+  progressive_resizing: null
 length: {epochs: 60, min_steps: 1}
