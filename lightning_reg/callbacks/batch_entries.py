@@ -1,12 +1,16 @@
 """Finding and replacing the inputs and the labels in a user's batch."""
 
-from collections.abc import Iterator, MutableMapping, MutableSequence, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
+from functools import partial
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from lightning_reg.callbacks.base import Regularizer
 from lightning_reg.errors import InputError
+from lightning_reg.nn.overrides import Overrides
 
 Key = int | str
 
@@ -44,28 +48,14 @@ def locate_inputs(batch: Any, input_key: Key | list[Key] | None) -> list[Key]:
     return list(dict.fromkeys(locate(batch, key, "input_key") for key in asked))
 
 
-def _entries(batch: Any) -> dict[Any, Any]:
-    if isinstance(batch, MutableMapping):
-        return dict(batch)
-    return dict(enumerate(batch)) if isinstance(batch, MutableSequence) else {}
+def _in_its_own_container(transfer: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    batch = transfer(*arguments, **keywords)
+    return copy.copy(batch) if isinstance(batch, MutableSequence | MutableMapping) else batch
 
 
-class Replacements:
-    """The entries that callbacks replaced in a batch. They go back, as a loader may give the same object again."""
+class BatchRegularizer(Regularizer):
+    """Replaces entries of a batch, in a copy of its container: a loader may give the same object in every epoch."""
 
-    def __init__(self) -> None:
-        self.batch: Any = None
-        self._originals: dict[Any, Any] = {}
-
-    @contextmanager
-    def noted(self, batch: Any) -> Iterator[None]:
-        self.undo()
-        before = _entries(batch)
-        yield
-        self._originals = {key: value for key, value in before.items() if batch[key] is not value}
-        self.batch = batch if self._originals else None
-
-    def undo(self) -> None:
-        for key in self._originals.keys() & _entries(self.batch).keys():  # a step may take its batch apart
-            self.batch[key] = self._originals[key]
-        self.batch, self._originals = None, {}
+    def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Overrides) -> None:
+        strategy = trainer.strategy
+        overrides.set(strategy, "batch_to_device", partial(_in_its_own_container, strategy.batch_to_device))

@@ -10,7 +10,6 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_reg.callbacks import checks
 from lightning_reg.callbacks.base import Applied, Regularizer, callbacks_of
-from lightning_reg.callbacks.batch_entries import Replacements
 from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.first_step import FirstStepCheck
 from lightning_reg.callbacks.owner import WeightOwner
@@ -33,7 +32,6 @@ class Keeper(Callback):
         self._owner: WeightOwner | None = None
         self._fitting = False
         self._overrides = Overrides()
-        self.replacements = Replacements()  # undone only after every hook has seen the batch that was trained on
         self._hooks: dict[Optimizer, tuple[RemovableHandle, ...]] = {}
         self._stepped: dict[Optimizer, Applied] = {}
         self._step_depth = 0
@@ -74,7 +72,7 @@ class Keeper(Callback):
             raise InputError("Two EarlyStopping callbacks restore weights. Give one of them restore_best=False.")
         self.restorer = restorers[0] if restorers else None
         checks.check_company(trainer, self.regularizers)
-        # Weights-only saves skip every callback hook. This is the only patch of Lightning.
+        # Weights-only saves skip every callback hook.
         if not isinstance(trainer.strategy.lightning_module_state_dict, _EvaluatedStateDict):
             trainer.strategy.lightning_module_state_dict = _EvaluatedStateDict(trainer)  # type: ignore[method-assign]
 
@@ -97,9 +95,8 @@ class Keeper(Callback):
                 self._hooks[optimizer] = before, optimizer.register_step_post_hook(self._after_step)
         if trainer.world_size > 1:
             self._stream.enter(trainer.global_rank, pl_module.device)
-        with self.replacements.noted(batch):
-            for regularizer in self.regularizers:
-                regularizer.before_batch(trainer, pl_module, batch)
+        for regularizer in self.regularizers:
+            regularizer.before_batch(trainer, pl_module, batch)
         if self._first_step:
             self._first_step.start()
 
@@ -150,13 +147,11 @@ class Keeper(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting and not trainer.sanity_checking:
             self._end_batch()
-            self.replacements.undo()
             self._share_buffers(trainer)
             self.owner.begin_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_batch()  # a module can end the epoch from `on_train_batch_start`
-        self.replacements.undo()
         self.owner.end_validation()
         for name, value in self._strengths().items():
             pl_module.log(name, value, sync_dist=True)
@@ -193,7 +188,6 @@ class Keeper(Callback):
 
     def _release(self) -> None:
         self._end_batch()
-        self.replacements.undo()
         self._overrides.undo()
         while self._hooks:
             for hook in self._hooks.popitem()[1]:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_reg.arguments import Positive, Share, checked
 from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, progress, require_length, warn
-from lightning_reg.callbacks.batch_entries import Key, locate_inputs
+from lightning_reg.callbacks.batch_entries import BatchRegularizer, Key, locate_inputs
 from lightning_reg.errors import ArgumentError, InputError
 
 _MOST_COLOURS = 4  # tells N×H×W×C
@@ -27,7 +27,7 @@ def shrunk(images: Tensor, scale: float) -> Tensor:
     return F.interpolate(images.float(), size, mode="bilinear", antialias=True).to(images.dtype)
 
 
-class ProgressiveResizing(Regularizer):
+class ProgressiveResizing(BatchRegularizer):
     """Shrinks the training images in the first part of a run. Evaluation is always at full size.
 
     Args:

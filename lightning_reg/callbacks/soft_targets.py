@@ -7,12 +7,11 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_reg.arguments import AtLeastTwo, NonNegative, Probability, Share, checked
-from lightning_reg.callbacks.base import Regularizer
-from lightning_reg.callbacks.batch_entries import Key, locate, locate_inputs
+from lightning_reg.callbacks.batch_entries import BatchRegularizer, Key, locate, locate_inputs
 from lightning_reg.functional.targets import smooth, soft_targets
 
 
-class Mix(Regularizer):
+class Mix(BatchRegularizer):
     """Gives each training sample MixUp or CutMix, and its label as `N×K` probabilities.
 
     Args:
@@ -63,7 +62,7 @@ class Mix(Regularizer):
         return {"mixup_alpha": self.mixup_alpha, "cutmix_alpha": self.cutmix_alpha}
 
 
-class LabelSmoothing(Regularizer):
+class LabelSmoothing(BatchRegularizer):
     """Replaces a training batch's labels with `(1 − ε)y + ε/K`. Validation is left alone.
 
     Args:

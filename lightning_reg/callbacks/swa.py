@@ -11,7 +11,6 @@ from torch import Tensor
 from lightning_reg.arguments import Count, Fraction, Positive, PositiveCount, checked
 from lightning_reg.callbacks.averager import Averager
 from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, require_length, warn
-from lightning_reg.callbacks.batch_entries import Replacements
 from lightning_reg.callbacks.batches import step_arguments, training_batches
 from lightning_reg.callbacks.rehearsal import rehearsal
 from lightning_reg.errors import InputError
@@ -94,15 +93,11 @@ class SWA(Averager):
             torch.set_grad_enabled(not pl_module.automatic_optimization),  # a manual step may take gradients itself
         ):
             for batch_idx, batch in enumerate(batches):
-                if batch is self.keeper.replacements.batch:
-                    self.keeper.replacements.undo()
-                with (softening := Replacements()).noted(batch):
-                    for regularizer in self.keeper.regularizers:
-                        regularizer.soften(batch)
+                for regularizer in self.keeper.regularizers:
+                    regularizer.soften(batch)
                 pl_module.on_train_batch_start(batch, batch_idx)
                 with trainer.precision_plugin.train_step_context():
                     pl_module.training_step(*step_arguments(pl_module.training_step, batch, batch_idx))
-                softening.undo()
             statistics = {id(buffer) for layer in layers for buffer in layer.buffers()}
             names = [name for name in owner.weights.buffer_names if name in average]
             for name, buffer in zip(names, owner.weights.tensors(names), strict=True):

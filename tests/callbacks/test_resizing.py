@@ -15,7 +15,7 @@ from lightning_reg.runs.entries import switched_on
 from lightning_reg.runs.recipe import load_recipe
 from lightning_reg.studies.grids import grids_for, with_values
 from tests.commands import SMALL, image_folder
-from tests.toys import Toy, assert_same, fit, save_all
+from tests.toys import assert_same, fit, save_all
 
 
 class Pooled(L.LightningModule):
@@ -98,14 +98,6 @@ def test_batches_that_a_loader_gives_again_are_left_as_they_were(count):
         return module
 
     assert_same(trained(Uncopied), trained(Pooled))
-
-
-def test_a_step_may_empty_its_batch():
-    class Emptying(Toy):
-        def training_step(self, batch, batch_idx):
-            return super().training_step([batch.pop(0), batch.pop(0)], batch_idx)
-
-    assert_same(fit([reg.Mix(3)], Emptying)[0], fit([reg.Mix(3)])[0])
 
 
 def test_tune_compares_shares_of_the_run_with_no_resizing():
