@@ -36,9 +36,9 @@ def check_argument(function: Callable[..., Any], name: str, value: Any) -> Any:
     try:
         result = _adapter(function, name).validate_python(value)
     except ValidationError as error:
-        # Of a union's complaints, one about the range says more than those about the other types.
         if error.errors()[0]["type"] == "too_short":
             raise ArgumentError(name, f"has too few values, got {reprlib.repr(value)}.") from None
+        # Of a union's complaints, one about the range says more than those about the other types.
         details = [d for d in error.errors() if "than" in d["type"]] or error.errors()
         messages = (d["msg"].replace("a valid tuple", "a list in [brackets]") for d in details)
         wanted = dict.fromkeys(re.sub(r"^Input should be |, unable to .*", "", message) for message in messages)

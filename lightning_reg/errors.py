@@ -31,6 +31,11 @@ class RegularizationWarning(UserWarning):
     """A setting works, but probably not as intended."""
 
 
+def first_line(error: BaseException) -> str:
+    """Return the part of another library's error that fits into a message of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def suggest(name: str, choices: Iterable[str], list_all: bool = True) -> str:
     """Return a sentence that points from a wrong name to the nearest valid one, or lists the valid ones."""
     choices = sorted(choices)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from lightning_reg.arguments import Probability, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
-from lightning_reg.errors import ArgumentError
+from lightning_reg.errors import ArgumentError, first_line
 from lightning_reg.extras import require
 
 _BATCH_SIZE = 32
@@ -89,7 +89,7 @@ class _Translator:
                 self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
                 self._model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
         except (OSError, ValueError) as error:
-            raise ArgumentError(argument, f"cannot load {name!r}: {str(error).splitlines()[0]}") from None
+            raise ArgumentError(argument, f"cannot load {name!r}: {first_line(error)}") from None
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def __call__(self, prompt: str, texts: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from lightning_reg.arguments import check_names, parameters_of
-from lightning_reg.errors import ArgumentError, suggest
+from lightning_reg.errors import ArgumentError, first_line, suggest
 
 BUNDLED = {
     "small_net": "lightning_reg.models.small_net:SmallNet",
@@ -57,7 +57,7 @@ def create_model(name: str, num_outputs: int, pretrained: bool, arguments: dict[
         return timm.create_model(name, pretrained=pretrained, num_classes=num_outputs, **arguments)
     except (TypeError, RuntimeError, OSError) as error:
         hint = ". In a recipe, put model=null first to drop another net's settings." * isinstance(error, TypeError)
-        raise ArgumentError("name", f"timm could not make {name!r}: {str(error).splitlines()[0]}{hint}") from error
+        raise ArgumentError("name", f"timm could not make {name!r}: {first_line(error)}{hint}") from error
 
 
 def _taken_by(net: type, name: str, arguments: dict[str, Any]) -> dict[str, Any]:

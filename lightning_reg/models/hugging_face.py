@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_reg.errors import ArgumentError
+from lightning_reg.errors import ArgumentError, first_line
 from lightning_reg.extras import require
 
 
@@ -30,7 +30,7 @@ class HuggingFaceClassifier(nn.Module):
                     transformers.AutoConfig.from_pretrained(name, num_labels=num_outputs, trust_remote_code=False)
                 )
         except (OSError, ValueError) as error:
-            raise ArgumentError("name", f"cannot load {name!r}: {str(error).splitlines()[0]}") from None
+            raise ArgumentError("name", f"cannot load {name!r}: {first_line(error)}") from None
         self.net.float().train()
         self.pad_id = pad_id
         self.rebuild_args = {"pad_id": pad_id, "config": json.loads(self.net.config.to_json_string(use_diff=False))}

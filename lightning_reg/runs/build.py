@@ -15,7 +15,7 @@ from lightning_reg.callbacks.exact_resume import ExactResume
 from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
 from lightning_reg.callbacks.resizing import ProgressiveResizing, shrunk
 from lightning_reg.data.base import DataModule, Seed
-from lightning_reg.errors import ArgumentError, InputError, suggest
+from lightning_reg.errors import ArgumentError, InputError, first_line, suggest
 from lightning_reg.models.create import BUNDLED, HUGGING_FACE
 from lightning_reg.modules.base import LitModule
 from lightning_reg.runs import entries
@@ -184,7 +184,7 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any], res
         except ArgumentError as error:
             raise recipe.error(f"model.{error.name}", error.problem) from None
         except _MISFITS as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise recipe.error(
                 "model.name", f"does not fit this data, whose batches have the shape {tuple(x.shape)}: {cause}"
             ) from None
@@ -192,7 +192,7 @@ def _try_one_batch(recipe: Recipe, module: LitModule, data: DataModule[Any], res
             if isinstance(resizing, ProgressiveResizing):
                 module.score(module.outputs((shrunk(x, scale), y) for scale in set(resizing.scales)))
         except _MISFITS as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise recipe.error(
                 "regularize.progressive_resizing", f"needs images, and a net for any size. Set it to null. ({cause})"
             ) from None

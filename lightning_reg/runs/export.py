@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from lightning_reg.errors import InputError, RunError
+from lightning_reg.errors import InputError, RunError, first_line
 from lightning_reg.extras import require
 from lightning_reg.modules.base import LitModule
 from lightning_reg.runs.folder import write_json
@@ -35,7 +35,7 @@ class _Program(nn.Module):
 
 def _first_cause(error: BaseException) -> str:
     """The outer errors of the ONNX exporter are the same coloured advice for every net."""
-    return _first_cause(error.__cause__) if error.__cause__ else str(error).strip().partition("\n")[0]
+    return _first_cause(error.__cause__) if error.__cause__ else first_line(error)
 
 
 def export(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import seeded
 from lightning_reg.diagnostics.uncertainty import mc_dropout
-from lightning_reg.errors import InputError
+from lightning_reg.errors import InputError, first_line
 from lightning_reg.files import replacing
 from lightning_reg.runs.entries import construct, imported
 from lightning_reg.runs.folder import cells
@@ -168,7 +168,7 @@ def _device(name: str | torch.device) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        raise InputError(f"The device {str(name)!r} cannot be used: {str(error).splitlines()[0][:100]}") from None
+        raise InputError(f"The device {str(name)!r} cannot be used: {first_line(error)[:100]}") from None
 
 
 def load(path: str | Path, *, model: nn.Module | str | None = None, device: str | torch.device = "auto") -> Predictor:

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_reg.errors import InputError, RunError
+from lightning_reg.errors import InputError, RunError, first_line
 from lightning_reg.files import replacing, write_text
 from lightning_reg.runs import report
 from lightning_reg.runs.build import Parts, build, build_module
@@ -87,7 +87,7 @@ def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | N
             raise InputError(" ".join(str(error).split())) from error
         if isinstance(error, InputError):
             raise RunError(f"{error} {resume}") from None
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         log = folder.path / "error.log"
         with contextlib.suppress(OSError):  # the fault may be a full disk
             log.write_text(traceback.format_exc(), encoding="utf-8")

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from lightning.pytorch.loggers import WandbLogger
 
 from lightning_reg.arguments import checked
-from lightning_reg.errors import ArgumentError
+from lightning_reg.errors import ArgumentError, first_line
 from lightning_reg.runs.entries import construct
 from lightning_reg.runs.recipe import Recipe, without_nulls
 
@@ -23,7 +23,7 @@ def _survived(doing: str, failures: set[str]) -> Iterator[None]:
         yield
     except Exception as error:
         if doing not in failures:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             print(
                 f"W&B failed while {doing} ({cause}). The run goes on, and its folder has everything.", file=sys.stderr
             )

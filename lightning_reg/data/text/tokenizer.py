@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.folders import existing
 from lightning_reg.data.table_files import read_chunks
-from lightning_reg.errors import ArgumentError, InputError
+from lightning_reg.errors import ArgumentError, InputError, first_line
 from lightning_reg.extras import require
 
 _SPECIAL = ["[PAD]", "[UNK]", "[MASK]"]
@@ -120,7 +120,7 @@ def published_tokenizer(name: str) -> tuple[str, int, int]:
     try:
         tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name)
     except OSError as error:
-        raise ArgumentError("tokenizer", f"cannot load {name!r}: {str(error).splitlines()[0]}") from None
+        raise ArgumentError("tokenizer", f"cannot load {name!r}: {first_line(error)}") from None
     mask = tokenizer.unk_token_id if tokenizer.mask_token_id is None else tokenizer.mask_token_id
     if tokenizer.pad_token_id is None or mask is None:
         raise ArgumentError("tokenizer", f"{name!r} has no padding token. Choose an encoder, such as a BERT.")
