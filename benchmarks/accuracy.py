@@ -5,7 +5,7 @@ import statistics
 import time
 
 from lightning_reg.data.memo import remember_for
-from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.recipe.recipe import load_recipe
 from lightning_reg.studies.experiment import Harness, RecipeExperiment
 from lightning_reg.studies.trial import quiet
 

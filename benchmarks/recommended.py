@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 import lightning_reg as reg
 from benchmarks.harness import parser_for, silent_trainer
 from benchmarks.timing import markdown_table
-from lightning_reg.runs.build import build
-from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.recipe.build import build
+from lightning_reg.recipe.recipe import load_recipe
 from lightning_reg.studies.ablate import paired_effect
 from lightning_reg.studies.trial import quiet
 

@@ -23,8 +23,8 @@ from benchmarks.harness import parser_for, silent_trainer
 from benchmarks.phases import PHASES, Phases
 from benchmarks.recommended import Plain
 from benchmarks.timing import compare, markdown_table, ratio_and_range
-from lightning_reg.runs.build import build
-from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.recipe.build import build
+from lightning_reg.recipe.recipe import load_recipe
 from lightning_reg.studies.trial import quiet
 from tests import commands as files
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_reg.errors import InputError, RunError, suggest
-from lightning_reg.process import start_quickly
-from lightning_reg.runs.recipe import bundled_recipes, copy_recipe
+from lightning_reg.core.errors import InputError, RunError, suggest
+from lightning_reg.core.process import start_quickly
+from lightning_reg.recipe.recipe import bundled_recipes, copy_recipe
 
 
 def _ls(arguments: argparse.Namespace) -> None:
@@ -27,7 +27,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
     request = resolve_request(arguments.recipe, arguments.overrides)  # ahead of torch, so that it fails at once
     _prepare()
-    from lightning_reg.runs import wording
+    from lightning_reg.report import wording
     from lightning_reg.runs.run import run_request
 
     if result := run_request(request):
@@ -40,7 +40,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _study(arguments: argparse.Namespace) -> None:
-    from lightning_reg.runs.recipe import load_recipe
+    from lightning_reg.recipe.recipe import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     _prepare()
@@ -52,7 +52,7 @@ def _study(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> None:
     _prepare()
-    from lightning_reg.runs.predictor import load
+    from lightning_reg.serve.predictor import load
 
     predictor = load(arguments.run, model=arguments.model, device=arguments.device)
     options = {name: vars(arguments)[name] for name in ("samples", "flip", "batch_size", "probabilities")}
@@ -62,7 +62,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     _prepare()
-    from lightning_reg.runs.export import export
+    from lightning_reg.serve.export import export
 
     folder = export(arguments.run, arguments.out, onnx=arguments.onnx, model=arguments.model)
     print(f"Wrote and checked {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from lightning_reg import cli
-from lightning_reg.runs.build import build
-from lightning_reg.runs.recipe import load_recipe, parse_override
+from lightning_reg.recipe.build import build
+from lightning_reg.recipe.recipe import load_recipe, parse_override
 from tests.commands import ROOT, SMALL, image_folder, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from lightning_reg.arguments import Probability, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
-from lightning_reg.errors import ArgumentError, first_line
-from lightning_reg.extras import require
+from lightning_reg.core.arguments import Probability, checked
+from lightning_reg.core.errors import ArgumentError, first_line
+from lightning_reg.core.extras import require
 
 _BATCH_SIZE = 32
 

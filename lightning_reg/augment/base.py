@@ -9,8 +9,8 @@ from annotated_types import Ge, Le
 from pydantic import AllowInfNan, BeforeValidator
 from torch import Tensor
 
-from lightning_reg.arguments import PositiveCount
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import PositiveCount
+from lightning_reg.core.errors import ArgumentError
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from lightning_reg.arguments import checked
 from lightning_reg.augment.base import Transform
 from lightning_reg.augment.crops import RandomCrop, RandomHorizontalFlip, RandomResizedCrop
 from lightning_reg.augment.mixing import CutMix, MixUp, RandomMix
 from lightning_reg.augment.normalize import Normalize
+from lightning_reg.core.arguments import checked
 
 # Matched by exact type: a subclass may do something else, which a fused pass would leave out.
 _CROPS = (RandomCrop, RandomResizedCrop)

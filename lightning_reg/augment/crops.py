@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from lightning_reg.arguments import Count, Positive, Probability, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import Fill, Interpolation, Size, Transform, as_range, as_size, per_channel
 from lightning_reg.augment.primitives.plans import Array, Windows
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import Count, Positive, Probability, checked
+from lightning_reg.core.errors import ArgumentError
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 

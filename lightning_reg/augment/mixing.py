@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_reg.arguments import NonNegative, Positive, PositiveCount, Probability, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import Transform
 from lightning_reg.augment.normalize import Normalize
 from lightning_reg.augment.primitives.plans import Mixing, Scaling
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import NonNegative, Positive, PositiveCount, Probability, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.functional.targets import soft_targets
 
 Inputs = TypeVar("Inputs", bound=Tensor | Sequence[Tensor])

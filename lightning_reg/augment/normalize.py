@@ -6,10 +6,10 @@ import numpy as np
 from annotated_types import Ge, Gt, Le
 from torch import Tensor
 
-from lightning_reg.arguments import checked
 from lightning_reg.augment import primitives
 from lightning_reg.augment.base import Transform, per_channel
 from lightning_reg.augment.primitives.plans import Scaling
+from lightning_reg.core.arguments import checked
 
 # The upper bounds catch statistics on the 0–255 scale.
 Mean = Annotated[float, Ge(0), Le(1)]

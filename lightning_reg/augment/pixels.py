@@ -8,12 +8,12 @@ import torch
 from annotated_types import Ge, Le
 from torch import Tensor
 
-from lightning_reg.arguments import NonNegative, Positive, Probability, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import Fill, Finite, Interpolation, Transform, as_range, per_channel
 from lightning_reg.augment.operations import Canvas, operation
 from lightning_reg.augment.primitives.plans import Array, Noise, Step
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import NonNegative, Positive, Probability, checked
+from lightning_reg.core.errors import ArgumentError
 
 Jitter = NonNegative | tuple[NonNegative, NonNegative] | None
 HueShift = Annotated[float, Ge(-0.5), Le(0.5)]

@@ -7,12 +7,12 @@ import numpy as np
 from annotated_types import Ge, Le
 from torch import Tensor
 
-from lightning_reg.arguments import AtLeastTwo, Count, Positive, PositiveCount, checked
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import EnumAsValue, Fill, Interpolation, Transform
 from lightning_reg.augment.menu import Menu, Scale
 from lightning_reg.augment.operations import Canvas
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import AtLeastTwo, Count, Positive, PositiveCount, checked
+from lightning_reg.core.errors import ArgumentError
 
 # Every policy lists the operations in this order. Identity comes first, so that 0 skips a turn.
 _BASIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Posterize", "Solarize")

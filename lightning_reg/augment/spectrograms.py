@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_reg.arguments import AtLeastTwo, Count, Positive, Probability, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Finite, Transform
 from lightning_reg.augment.primitives.plans import Array
 from lightning_reg.augment.signals import beside, checked_lengths, read_at, within
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import AtLeastTwo, Count, Positive, Probability, checked
+from lightning_reg.core.errors import ArgumentError
 
 
 class SpecAugment(Transform):

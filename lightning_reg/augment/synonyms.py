@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_reg.arguments import Share, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import Share, checked
+from lightning_reg.core.errors import ArgumentError
 
 _WORD = re.compile(r"\w+(?:['’]\w+)?")
 _PARTS_OF_SPEECH = ("noun", "verb", "adj", "adv")

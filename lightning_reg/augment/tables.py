@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from lightning_reg.arguments import Positive, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
+from lightning_reg.core.arguments import Positive, checked
 
 
 class FeatureNoise(Transform):

@@ -7,11 +7,11 @@ import torch
 from annotated_types import Ge
 from torch import Tensor
 
-from lightning_reg.arguments import Count, Share, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
 from lightning_reg.augment.primitives.plans import Array
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import Count, Share, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.functional.devices import to_device
 
 

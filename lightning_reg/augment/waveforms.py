@@ -9,11 +9,11 @@ from annotated_types import Ge, Le
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Probability, checked
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Finite, Transform, as_range
 from lightning_reg.augment.primitives.plans import Array
 from lightning_reg.augment.signals import beside, checked_lengths, read_at, within
+from lightning_reg.core.arguments import Probability, checked
 
 Rate = Annotated[float, Ge(0.25), Le(4)]
 Semitones = Annotated[float, Ge(-24), Le(24)]

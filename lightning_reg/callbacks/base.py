@@ -10,12 +10,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_reg.errors import InputError, RegularizationWarning
+from lightning_reg.core.errors import InputError, RegularizationWarning
 from lightning_reg.nn.overrides import Overrides
 from lightning_reg.nn.weights import Weights
 
 if TYPE_CHECKING:
-    from lightning_reg.callbacks.keeper import Keeper
+    from lightning_reg.engine.keeper import Keeper
 
 C = TypeVar("C")
 
@@ -37,7 +37,7 @@ class Regularizer(Callback):
     keeper: "Keeper"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        from lightning_reg.callbacks.keeper import Keeper
+        from lightning_reg.engine.keeper import Keeper
 
         super().setup(trainer, pl_module, stage)
         self.keeper = Keeper.of(trainer, pl_module, stage)

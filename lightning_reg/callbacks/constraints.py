@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_reg.arguments import Positive, PositiveCount, checked
 from lightning_reg.callbacks.base import Applied
 from lightning_reg.callbacks.parameter_rule import ParameterRule
+from lightning_reg.core.arguments import Positive, PositiveCount, checked
 from lightning_reg.functional.constraints import power_iteration_, shrink_to_, top_singular
 from lightning_reg.nn import sharding
 from lightning_reg.nn.selection import Patterns

@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_reg.arguments import Share, checked
 from lightning_reg.callbacks.base import Regularizer, progress, require_length
-from lightning_reg.callbacks.first_step import is_compiled
-from lightning_reg.errors import InputError
+from lightning_reg.core.arguments import Share, checked
+from lightning_reg.core.errors import InputError
+from lightning_reg.engine.first_step import is_compiled
 from lightning_reg.functional.schedules import Schedule, share_at
 from lightning_reg.nn.dropout import DropoutSite, find_dropout
 from lightning_reg.nn.overrides import Overrides

@@ -10,10 +10,10 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason as Re
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_reg.arguments import Count, NonNegative, checked
 from lightning_reg.callbacks.base import Regularizer, callbacks_of, epoch_is_complete, is_dev_run
+from lightning_reg.core.arguments import Count, NonNegative, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.diagnostics.advice import higher_is_better
-from lightning_reg.errors import ArgumentError
 from lightning_reg.nn.weights import Weights
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_reg.arguments import Count, Fraction, PositiveCount, checked
 from lightning_reg.callbacks.averager import Averager
 from lightning_reg.callbacks.base import Applied, is_dev_run, total_steps
-from lightning_reg.errors import InputError
+from lightning_reg.core.arguments import Count, Fraction, PositiveCount, checked
+from lightning_reg.core.errors import InputError
 from lightning_reg.functional.averaging import ema_weight
 
 

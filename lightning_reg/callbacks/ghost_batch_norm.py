@@ -6,9 +6,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_reg.arguments import AtLeastTwo, checked
 from lightning_reg.callbacks.base import Regularizer
-from lightning_reg.errors import InputError
+from lightning_reg.core.arguments import AtLeastTwo, checked
+from lightning_reg.core.errors import InputError
 from lightning_reg.nn.batch_norm import BatchNorm, in_ghost_batches
 from lightning_reg.nn.overrides import Overrides
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_reg.callbacks.base import Regularizer
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 from lightning_reg.nn.overrides import Overrides
 from lightning_reg.nn.selection import Patterns, select_parameters
 

@@ -5,10 +5,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_reg.arguments import NonNegative, checked
 from lightning_reg.callbacks.base import Applied, loss_scale
 from lightning_reg.callbacks.parameter_rule import ParameterRule
-from lightning_reg.errors import ArgumentError, InputError
+from lightning_reg.core.arguments import NonNegative, checked
+from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.functional.constraints import soft_threshold_
 from lightning_reg.nn import sharding
 from lightning_reg.nn.selection import Patterns

@@ -6,8 +6,8 @@ from lightning.pytorch import Callback
 
 from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.ema import EMA
-from lightning_reg.callbacks.exact_resume import ExactResume
-from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
+from lightning_reg.callbacks.monitoring.overfit_monitor import OverfitMonitor
+from lightning_reg.callbacks.resuming.exact_resume import ExactResume
 from lightning_reg.callbacks.soft_targets import LabelSmoothing
 from lightning_reg.diagnostics.advice import higher_is_better
 

@@ -7,10 +7,10 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Positive, Share, checked
 from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, progress, require_length, warn
-from lightning_reg.callbacks.batch_entries import BatchRegularizer, Key, locate_inputs
-from lightning_reg.errors import ArgumentError, InputError
+from lightning_reg.core.arguments import Positive, Share, checked
+from lightning_reg.core.errors import ArgumentError, InputError
+from lightning_reg.engine.batch_entries import BatchRegularizer, Key, locate_inputs
 
 _MOST_COLOURS = 4  # tells N×H×W×C
 

@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_reg.arguments import Positive, checked
 from lightning_reg.callbacks.base import Regularizer
-from lightning_reg.callbacks.batches import copied
-from lightning_reg.callbacks.rehearsal import ignore
-from lightning_reg.errors import InputError
+from lightning_reg.core.arguments import Positive, checked
+from lightning_reg.core.errors import InputError
+from lightning_reg.engine.batches import copied
+from lightning_reg.engine.rehearsal import ignore
 from lightning_reg.nn import sharding
 from lightning_reg.nn.overrides import Overrides
 

@@ -6,8 +6,8 @@ from annotated_types import Gt
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_reg.arguments import AtLeastTwo, NonNegative, Probability, Share, checked
-from lightning_reg.callbacks.batch_entries import BatchRegularizer, Key, locate, locate_inputs
+from lightning_reg.core.arguments import AtLeastTwo, NonNegative, Probability, Share, checked
+from lightning_reg.engine.batch_entries import BatchRegularizer, Key, locate, locate_inputs
 from lightning_reg.functional.targets import smooth, soft_targets
 
 

@@ -8,12 +8,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor
 
-from lightning_reg.arguments import Count, Fraction, Positive, PositiveCount, checked
 from lightning_reg.callbacks.averager import Averager
 from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, require_length, warn
-from lightning_reg.callbacks.batches import step_arguments, training_batches
-from lightning_reg.callbacks.rehearsal import rehearsal
-from lightning_reg.errors import InputError
+from lightning_reg.core.arguments import Count, Fraction, Positive, PositiveCount, checked
+from lightning_reg.core.errors import InputError
+from lightning_reg.engine.batches import step_arguments, training_batches
+from lightning_reg.engine.rehearsal import rehearsal
 from lightning_reg.nn.batch_norm import fresh_statistics, training_layers
 
 

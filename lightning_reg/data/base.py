@@ -16,13 +16,13 @@ from annotated_types import Ge, Lt
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import Dataset
 
-from lightning_reg.arguments import AtLeastTwo, Count, Fraction, PositiveCount, Share, checked
 from lightning_reg.augment import Compose
+from lightning_reg.core.arguments import AtLeastTwo, Count, Fraction, PositiveCount, Share, checked
+from lightning_reg.core.errors import ArgumentError, InputError, RegularizationWarning
+from lightning_reg.core.formats import FORMAT_VERSION, check_version
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import BatchLoader, Stages
 from lightning_reg.data.splits import Index, Rows, make_splits
-from lightning_reg.errors import ArgumentError, InputError, RegularizationWarning
-from lightning_reg.formats import FORMAT_VERSION, check_version
 
 Source = str | Path | Dataset
 Seed = Annotated[int, Ge(0), Lt(2**32)]

@@ -8,8 +8,8 @@ from itertools import islice, takewhile
 
 import numpy as np
 
+from lightning_reg.core.errors import InputError
 from lightning_reg.data.table_files import Table
-from lightning_reg.errors import InputError
 
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a"})
 MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "#div/0!", "#value!"}

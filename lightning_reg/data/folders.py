@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from lightning_reg.core.errors import ArgumentError, InputError, suggest
 from lightning_reg.data.splits import Index, consecutive_rows
-from lightning_reg.errors import ArgumentError, InputError, suggest
 
 _SPLIT_NAMES = {
     "train": "train", "training": "train",

@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
+from lightning_reg.core.errors import ArgumentError, InputError, suggest
 from lightning_reg.data.cells import MISSING, MISSING_NUMBER, as_numbers, holds_numbers
 from lightning_reg.data.splits import Index, consecutive_rows
 from lightning_reg.data.table_files import Table, plain
-from lightning_reg.errors import ArgumentError, InputError, suggest
 
 Task = Literal["classification", "regression"]
 

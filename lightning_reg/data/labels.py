@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.data.splits import Index, consecutive_rows
-from lightning_reg.errors import ArgumentError, InputError
 
 
 class Inputs(list[Any]):

@@ -15,8 +15,8 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_reg.core.errors import InputError
 from lightning_reg.data.splits import Rows
-from lightning_reg.errors import InputError
 from lightning_reg.functional.devices import to_device
 
 _BATCHES_SORTED_TOGETHER = 4

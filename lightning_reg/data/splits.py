@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 
 Rows = NDArray[np.int64]
 

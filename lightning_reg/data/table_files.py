@@ -11,9 +11,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from lightning_reg.core.errors import ArgumentError, InputError, suggest
+from lightning_reg.core.extras import require
 from lightning_reg.data.folders import existing
-from lightning_reg.errors import ArgumentError, InputError, suggest
-from lightning_reg.extras import require
 
 MAX_CELL_CHARACTERS = 10_000_000
 _DELIMITERS = ",;\t|"

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 from lightning_reg.functional.constraints import top_singular
 from lightning_reg.nn import sharding
 from lightning_reg.nn.selection import select_parameters

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 from lightning_reg.nn.dropout import find_dropout
 from lightning_reg.nn.overrides import Overrides, evaluation_mode
 

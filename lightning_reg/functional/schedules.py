@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 
 Schedule = Literal["constant", "ramp_up", "ramp_down"] | Callable[[float], float]
 

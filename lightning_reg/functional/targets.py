@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 
 IGNORE_INDEX = -100  # torch's own label for "leave this one out"
 

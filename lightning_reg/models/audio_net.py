@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from lightning_reg.arguments import Fraction, PositiveCount, checked
+from lightning_reg.core.arguments import Fraction, PositiveCount, checked
 
 
 class _Block(nn.Module):

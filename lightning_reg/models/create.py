@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_reg.arguments import check_names, parameters_of
-from lightning_reg.errors import ArgumentError, first_line, suggest
+from lightning_reg.core.arguments import check_names, parameters_of
+from lightning_reg.core.errors import ArgumentError, first_line, suggest
 
 BUNDLED = {
     "small_net": "lightning_reg.models.small_net:SmallNet",

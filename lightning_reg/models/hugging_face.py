@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_reg.errors import ArgumentError, first_line
-from lightning_reg.extras import require
+from lightning_reg.core.errors import ArgumentError, first_line
+from lightning_reg.core.extras import require
 
 
 class HuggingFaceClassifier(nn.Module):

@@ -8,7 +8,7 @@ from annotated_types import MinLen
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Fraction, PositiveCount, checked
+from lightning_reg.core.arguments import Fraction, PositiveCount, checked
 
 
 def _cosine_basis(size: int) -> Tensor:

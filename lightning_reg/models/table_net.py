@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from lightning_reg.arguments import Fraction, PositiveCount, checked
+from lightning_reg.core.arguments import Fraction, PositiveCount, checked
 
 
 class Linear(nn.Linear):

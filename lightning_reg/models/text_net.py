@@ -8,7 +8,7 @@ from annotated_types import MinLen
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Count, Fraction, PositiveCount, checked
+from lightning_reg.core.arguments import Count, Fraction, PositiveCount, checked
 
 _PIECES_A_TOKEN = 16
 _POSITIONS = 12  # the first tokens of a text often say what kind it is

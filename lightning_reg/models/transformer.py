@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Count, Fraction, NonNegative, PositiveCount, checked
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import Count, Fraction, NonNegative, PositiveCount, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.nn.experts import MixtureOfExperts, feed_forward
 from lightning_reg.nn.tying import tie_weights
 

@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
-from lightning_reg.arguments import Fraction, NonNegative, Positive, Probability, checked
-from lightning_reg.errors import ArgumentError, InputError
-from lightning_reg.formats import CHECKPOINT_KEY, FORMAT_VERSION, check_version
+from lightning_reg.core.arguments import Fraction, NonNegative, Positive, Probability, checked
+from lightning_reg.core.errors import ArgumentError, InputError
+from lightning_reg.core.formats import CHECKPOINT_KEY, FORMAT_VERSION, check_version
 from lightning_reg.functional.schedules import warmup_cosine
 from lightning_reg.models.create import create_model
 from lightning_reg.modules.metrics import Mean

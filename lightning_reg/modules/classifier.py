@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy, MulticlassCalibrationError
 
-from lightning_reg.arguments import AtLeastTwo, Fraction, NonNegative, Positive, checked
-from lightning_reg.errors import ArgumentError
+from lightning_reg.core.arguments import AtLeastTwo, Fraction, NonNegative, Positive, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.functional.losses import cross_entropy
 from lightning_reg.functional.targets import IGNORE_INDEX, hard_labels, unsmooth
 from lightning_reg.modules.base import LitModule, Metrics

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_reg.arguments import AtLeastTwo, Fraction, checked
+from lightning_reg.core.arguments import AtLeastTwo, Fraction, checked
 from lightning_reg.functional.targets import IGNORE_INDEX
 from lightning_reg.modules.base import LitModule, Metrics
 from lightning_reg.modules.metrics import Mean, Perplexity

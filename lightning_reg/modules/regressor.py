@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MeanAbsoluteError, MeanSquaredError
 
-from lightning_reg.arguments import Positive, PositiveCount, checked
-from lightning_reg.errors import InputError
+from lightning_reg.core.arguments import Positive, PositiveCount, checked
+from lightning_reg.core.errors import InputError
 from lightning_reg.modules.base import LitModule, Metrics
 
 

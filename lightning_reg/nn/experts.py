@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_reg.arguments import Fraction, NonNegative, PositiveCount, checked
-from lightning_reg.errors import ArgumentError, InputError
+from lightning_reg.core.arguments import Fraction, NonNegative, PositiveCount, checked
+from lightning_reg.core.errors import ArgumentError, InputError
 
 
 def feed_forward(width: int, hidden: int, dropout: float) -> nn.Sequential:

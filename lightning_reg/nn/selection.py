@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_reg.errors import ArgumentError, suggest
+from lightning_reg.core.errors import ArgumentError, suggest
 from lightning_reg.nn.weights import plain_name
 
 Patterns = str | Sequence[str] | None

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 
 
 def tie_weights(embedding: nn.Embedding, output: nn.Linear) -> None:

@@ -10,9 +10,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_reg.callbacks.base import callbacks_of, epoch_is_complete
-from lightning_reg.callbacks.keeper import Keeper
-from lightning_reg.callbacks.overfit_monitor import OverfitMonitor
-from lightning_reg.runs.folder import RunFolder, write_rows
+from lightning_reg.callbacks.monitoring.overfit_monitor import OverfitMonitor
+from lightning_reg.core.folder import RunFolder, write_rows
+from lightning_reg.engine.keeper import Keeper
 
 _NOT_IN_HISTORY = ("train_loss_step",)
 _FROM_VALIDATION = ("val_", "clean_train_", "gap_", "weight_")

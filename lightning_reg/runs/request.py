@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_reg.errors import InputError
-from lightning_reg.runs.folder import RunFolder
-from lightning_reg.runs.recipe import Recipe, Tree, load_recipe, nested, parse_override, without_nulls
+from lightning_reg.core.errors import InputError
+from lightning_reg.core.folder import RunFolder
+from lightning_reg.recipe.recipe import Recipe, Tree, load_recipe, nested, parse_override, without_nulls
 
 _PATH_KEYS = ("data.path", "data.val_path", "data.test_path")
 # Another model would not fit the weights, and another split would validate on what was trained on.

@@ -13,18 +13,18 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_reg.errors import InputError, RunError, first_line
-from lightning_reg.files import replacing, write_text
-from lightning_reg.runs import report
-from lightning_reg.runs.build import Parts, build, build_module
+from lightning_reg.core.errors import InputError, RunError, first_line
+from lightning_reg.core.files import replacing, write_text
+from lightning_reg.core.folder import RunFolder, claim_folder, write_json
+from lightning_reg.recipe.build import Parts, build, build_module
+from lightning_reg.recipe.trainer import check_room
+from lightning_reg.report.run_page import write_run_report
 from lightning_reg.runs.evaluation import evaluate
-from lightning_reg.runs.folder import RunFolder, claim_folder, write_json
 from lightning_reg.runs.progress import RunProgress
 from lightning_reg.runs.recording import RunRecorder
 from lightning_reg.runs.request import Request, resolve_request
-from lightning_reg.runs.stored import StoredModel, read_checkpoint
 from lightning_reg.runs.tracking import Tracker
-from lightning_reg.runs.trainer import check_room
+from lightning_reg.serve.stored import StoredModel, read_checkpoint
 
 
 @dataclass
@@ -119,5 +119,5 @@ def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tr
     findings = parts.data.findings(module.cpu()) | parts.short_runs.findings()
     summary = evaluation.scores | outcome | sizes | findings | {"seed": parts.seed}
     write_json(folder.summary, summary)
-    pictures = report.write_run_report(folder, parts, summary, evaluation)
+    pictures = write_run_report(folder, parts, summary, evaluation)
     return Result(folder.path, summary, tracker.finish(summary, pictures, folder.best) if tracker else None)

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from lightning.pytorch.loggers import WandbLogger
 
-from lightning_reg.arguments import checked
-from lightning_reg.errors import ArgumentError, first_line
-from lightning_reg.runs.entries import construct
-from lightning_reg.runs.recipe import Recipe, without_nulls
+from lightning_reg.core.arguments import checked
+from lightning_reg.core.errors import ArgumentError, first_line
+from lightning_reg.recipe.entries import construct
+from lightning_reg.recipe.recipe import Recipe, without_nulls
 
 
 @contextmanager

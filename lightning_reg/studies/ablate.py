@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning_reg.core.errors import InputError
 from lightning_reg.diagnostics.advice import higher_is_better
-from lightning_reg.errors import InputError
-from lightning_reg.runs.entries import switched_on
-from lightning_reg.runs.recipe import Recipe, parse_override
+from lightning_reg.recipe.entries import switched_on
+from lightning_reg.recipe.recipe import Recipe, parse_override
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult
 from lightning_reg.studies.trial import Trial, check_metric
 

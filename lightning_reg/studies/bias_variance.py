@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from lightning_reg.core.errors import InputError
 from lightning_reg.diagnostics.decomposition import decompose
-from lightning_reg.errors import InputError
 from lightning_reg.functional.targets import soft_targets
 from lightning_reg.studies.grids import Grid, Over, grids_for, with_values
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult

@@ -12,16 +12,16 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
-from lightning_reg.arguments import check_names
 from lightning_reg.callbacks.soft_targets import LabelSmoothing
+from lightning_reg.core.arguments import check_names
+from lightning_reg.core.errors import InputError
 from lightning_reg.data.base import DataModule
-from lightning_reg.errors import InputError
-from lightning_reg.runs import entries
-from lightning_reg.runs.build import build
+from lightning_reg.recipe import entries
+from lightning_reg.recipe.build import build
+from lightning_reg.recipe.recipe import Recipe, without_nulls
+from lightning_reg.recipe.trainer import trainer_settings
 from lightning_reg.runs.evaluation import evaluate
-from lightning_reg.runs.recipe import Recipe, without_nulls
 from lightning_reg.runs.recording import History
-from lightning_reg.runs.trainer import trainer_settings
 
 
 @dataclass

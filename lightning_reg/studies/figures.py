@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from lightning_reg.runs.figures import BLUE, GREY, ORANGE, Rows, panels
+from lightning_reg.report.figures import BLUE, GREY, ORANGE, Rows, panels
 from lightning_reg.studies.grids import Grid
 
 

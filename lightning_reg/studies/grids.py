@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lightning_reg.errors import InputError
-from lightning_reg.runs.recipe import Recipe, nested, parse_override
+from lightning_reg.core.errors import InputError
+from lightning_reg.recipe.recipe import Recipe, nested, parse_override
 
 Over = str | Sequence[str] | Mapping[str, Sequence[Any] | None]
 Scale = Literal["log", "linear", "window", "choice"]

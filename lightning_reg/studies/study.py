@@ -11,16 +11,16 @@ from typing import Any
 import joblib
 import torch
 
+from lightning_reg.core.errors import InputError, RunError
+from lightning_reg.core.files import write_text
+from lightning_reg.core.folder import claim_folder, read_json, write_json, write_rows
+from lightning_reg.core.process import start_quickly
 from lightning_reg.data.memo import remember_for
-from lightning_reg.errors import InputError, RunError
-from lightning_reg.files import write_text
-from lightning_reg.process import start_quickly
-from lightning_reg.runs.folder import claim_folder, read_json, write_json, write_rows
+from lightning_reg.recipe.recipe import Recipe, load_recipe
+from lightning_reg.report.wording import easing
 from lightning_reg.runs.progress import progress_bar
-from lightning_reg.runs.recipe import Recipe, load_recipe
 from lightning_reg.runs.request import anchored
 from lightning_reg.runs.tracking import Tracker
-from lightning_reg.runs.wording import easing
 from lightning_reg.studies.experiment import Experiment, OwnExperiment, RecipeExperiment
 from lightning_reg.studies.trial import Scores, Trial, quiet, run_trial
 
@@ -133,7 +133,7 @@ class Study:
 
     def finish(self, title: str, runs: Sequence[Mapping[str, Any]], result: StudyResult, figure: Any) -> StudyResult:
         """Write `results.csv`, with a row for each run, and `report.html`."""
-        from lightning_reg.runs.pages import write_page
+        from lightning_reg.report.pages import write_page
 
         result.notes += [self._easing] if self._easing else []
         result.notes += [f"Left out: {failure}" for failure in dict.fromkeys(self.failures)]

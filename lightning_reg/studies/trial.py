@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
+from lightning_reg.core.errors import InputError, suggest
+from lightning_reg.core.files import replacing
+from lightning_reg.core.folder import write_json
 from lightning_reg.data.memo import remember_for
-from lightning_reg.errors import InputError, suggest
-from lightning_reg.files import replacing
-from lightning_reg.runs.folder import write_json
-from lightning_reg.runs.recipe import Recipe
+from lightning_reg.recipe.recipe import Recipe
 from lightning_reg.runs.tracking import Tracker
 from lightning_reg.studies.experiment import Experiment, Harness
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_reg.core.errors import InputError
+from lightning_reg.core.files import write_text
 from lightning_reg.diagnostics.advice import higher_is_better
-from lightning_reg.errors import InputError
-from lightning_reg.files import write_text
 from lightning_reg.studies.grids import Grid, Over, grids_for, with_values
 from lightning_reg.studies.search import Candidate, fold_trials, search_jointly
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from torchvision.transforms import v2
 
 from lightning_reg import augment as A
-from lightning_reg.arguments import ArgumentError
 from lightning_reg.augment import primitives
+from lightning_reg.core.arguments import ArgumentError
 
 # Each of these takes one step, so that a difference in rounding cannot grow in a later one.
 SINGLE = [

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.strategies import FSDPStrategy
 
 import lightning_reg as reg
-from lightning_reg.callbacks.checks import check_company
+from lightning_reg.engine.checks import check_company
 from tests.toys import Record, Toy, assert_same, differ, fit, loaders, save_all, trainer, val_loss, weights
 
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 import lightning_reg as reg
 from lightning_reg.callbacks.resizing import shrunk
 from lightning_reg.cli import main
-from lightning_reg.runs.entries import switched_on
-from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.recipe.entries import switched_on
+from lightning_reg.recipe.recipe import load_recipe
 from lightning_reg.studies.grids import grids_for, with_values
 from tests.commands import SMALL, image_folder
 from tests.toys import assert_same, fit, save_all

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lightning_reg as reg
-from lightning_reg.runs.folder import RunFolder
+from lightning_reg.core.folder import RunFolder
 from tests import toys
 from tests.commands import SMALL, image_folder, python
 from tests.distributed import worker

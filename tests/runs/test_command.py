@@ -10,10 +10,10 @@ import yaml
 
 import lightning_reg as reg
 from lightning_reg.cli import main
-from lightning_reg.runs import entries
-from lightning_reg.runs.build import build
-from lightning_reg.runs.folder import claim_folder
-from lightning_reg.runs.recipe import bundled_recipes, load_recipe
+from lightning_reg.core.folder import claim_folder
+from lightning_reg.recipe import entries
+from lightning_reg.recipe.build import build
+from lightning_reg.recipe.recipe import bundled_recipes, load_recipe
 from tests import toys
 from tests.commands import SMALL, audio_folder, image_folder, python, run, table_file, text_file
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_reg import InputError
-from lightning_reg.runs.recipe import Recipe, load_recipe, merge, without_nulls
+from lightning_reg.recipe.recipe import Recipe, load_recipe, merge, without_nulls
 
 keys = st.sampled_from("abc")
 leaves = st.one_of(

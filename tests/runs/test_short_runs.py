@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lightning_reg as reg
-from lightning_reg.runs.build import build
-from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.recipe.build import build
+from lightning_reg.recipe.recipe import load_recipe
 from tests.commands import SMALL, audio_folder, image_folder, run, text_file
 from tests.toys import assert_same
 

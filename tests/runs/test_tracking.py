@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.recipe.recipe import load_recipe
 from tests.commands import SMALL, image_folder, python, run
 
 IMAGE = ("image", "data.path=photos", *SMALL, "wandb.project=demo")

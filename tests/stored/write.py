@@ -14,7 +14,7 @@ import lightning as L
 import torch
 
 import lightning_reg as reg
-from lightning_reg.formats import FORMAT_VERSION
+from lightning_reg.core.formats import FORMAT_VERSION
 from tests import toys
 from tests.commands import audio_folder, image_folder, run, table_file, text_file
 

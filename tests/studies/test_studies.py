@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 import lightning_reg as reg
 from lightning_reg.cli import main
 from lightning_reg.data import table_files
-from lightning_reg.runs.recipe import load_recipe
+from lightning_reg.recipe.recipe import load_recipe
 from lightning_reg.studies import study
 from lightning_reg.studies.ablate import paired_effect
 from tests import toys

@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 
 SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".m4a", ".aac"})
 MAX_SECONDS = 3600

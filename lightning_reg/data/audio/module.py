@@ -10,8 +10,9 @@ import torch
 from annotated_types import Ge, Le
 from torch import Tensor
 
-from lightning_reg.arguments import NonNegative, checked
 from lightning_reg.augment import Compose, Transform
+from lightning_reg.core.arguments import NonNegative, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.audio.decode import MAX_SECONDS, SUFFIXES, read_clip, sample_rate_of
 from lightning_reg.data.audio.encoder import AudioEncoder
 from lightning_reg.data.base import DataModule, Source, given_splits
@@ -20,7 +21,6 @@ from lightning_reg.data.labels import read_datasets
 from lightning_reg.data.loader import Stages
 from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows, spread
-from lightning_reg.errors import ArgumentError
 
 
 class AudioDataModule(DataModule[AudioEncoder]):

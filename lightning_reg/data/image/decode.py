@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from lightning_reg.errors import InputError
+from lightning_reg.core.errors import InputError
 
 # HEIC is listed so that such photographs are reported, and read once a Pillow plugin for them is registered.
 SUFFIXES = frozenset(

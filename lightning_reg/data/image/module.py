@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_reg.arguments import NonNegative, PositiveCount, checked
 from lightning_reg.augment import Compose, Normalize, RandomResizedCrop
 from lightning_reg.augment.base import as_size
 from lightning_reg.augment.normalize import Deviation, Mean
+from lightning_reg.core.arguments import NonNegative, PositiveCount, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.base import DataModule, Source, flattened, given_splits
 from lightning_reg.data.folders import groups_from_names, scan_class_folders
 from lightning_reg.data.image import sources
@@ -25,7 +26,6 @@ from lightning_reg.data.image.reading import CentreCrop, ImageStore, Size, Whole
 from lightning_reg.data.loader import Stages
 from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows, spread
-from lightning_reg.errors import ArgumentError
 
 _STATISTICS_SAMPLE = 256  # images, when the training split is not in memory
 

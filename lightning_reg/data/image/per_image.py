@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_reg.augment.primitives.cpu import as_batch
+from lightning_reg.core.errors import InputError
 from lightning_reg.data.image.decode import as_pixels
 from lightning_reg.data.image.reading import Size
 from lightning_reg.data.loader import seeded
-from lightning_reg.errors import InputError
 
 
 def library_of(transform: Any) -> str | None:

@@ -9,11 +9,11 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import torch
 
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.folders import Files, existing
 from lightning_reg.data.image.decode import Reduction, as_pixels, read_image
 from lightning_reg.data.labels import length_of, number_labels, read_pair
 from lightning_reg.data.splits import Index, consecutive_rows
-from lightning_reg.errors import ArgumentError
 
 Name = Literal["digits", "cifar10", "cifar100", "fashion-mnist"]
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_reg.core.errors import InputError
 from lightning_reg.data.cells import MISSING, as_days, as_numbers, unit_of
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.table_files import Table, plain, read_chunks
-from lightning_reg.errors import InputError
 
 MOST_CATEGORIES = 256  # in a column; rarer ones, like unseen ones, give all zeros
 _DATE_PARTS = ("day", "weekday", "sine of the season", "cosine of the season", "hour")

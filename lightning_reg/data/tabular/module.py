@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_reg.arguments import checked
 from lightning_reg.augment import Compose
+from lightning_reg.core.arguments import checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.base import DataModule, given_splits
 from lightning_reg.data.cells import as_days, decimal_point, holds_dates, holds_numbers, unit_of
 from lightning_reg.data.labelled_tables import Task, group_rows, label_tables
@@ -20,7 +21,6 @@ from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows
 from lightning_reg.data.table_files import Table, read_table
 from lightning_reg.data.tabular.encoder import TabularEncoder
-from lightning_reg.errors import ArgumentError
 
 
 @dataclass

@@ -11,15 +11,15 @@ from annotated_types import Ge
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from lightning_reg.arguments import AtLeastTwo, checked
 from lightning_reg.augment import Compose
+from lightning_reg.core.arguments import AtLeastTwo, checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.base import DataModule, given_splits
 from lightning_reg.data.folders import existing
 from lightning_reg.data.loader import Stages
 from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows, consecutive_rows
 from lightning_reg.data.text.tokenizer import TextEncoder, token_steps, train_tokenizer
-from lightning_reg.errors import ArgumentError
 from lightning_reg.functional.targets import IGNORE_INDEX
 
 

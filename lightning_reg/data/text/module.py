@@ -9,8 +9,9 @@ from annotated_types import Ge
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_reg.arguments import checked
 from lightning_reg.augment import Compose
+from lightning_reg.core.arguments import checked
+from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.base import DataModule, given_splits
 from lightning_reg.data.labelled_tables import Task, group_rows, label_tables
 from lightning_reg.data.labels import read_datasets
@@ -19,7 +20,6 @@ from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows
 from lightning_reg.data.table_files import plain, read_table
 from lightning_reg.data.text.tokenizer import TextEncoder, published_tokenizer, token_steps, train_tokenizer
-from lightning_reg.errors import ArgumentError
 
 
 class TextDataModule(DataModule[TextEncoder]):

@@ -13,11 +13,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor
 
+from lightning_reg.core.errors import ArgumentError, InputError, first_line
+from lightning_reg.core.extras import require
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.folders import existing
 from lightning_reg.data.table_files import read_chunks
-from lightning_reg.errors import ArgumentError, InputError, first_line
-from lightning_reg.extras import require
 
 _SPECIAL = ["[PAD]", "[UNK]", "[MASK]"]
 

@@ -1,0 +1,1 @@
+"""Measuring the gap between training and validation."""

@@ -1,0 +1,1 @@
+"""Resuming a run as if it had never stopped."""

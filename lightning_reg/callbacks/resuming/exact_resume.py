@@ -1,0 +1,130 @@
+"""Resuming a run as if it had never stopped."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from lightning_reg.callbacks.base import Regularizer, epoch_is_complete
+from lightning_reg.callbacks.resuming.loop_position import LoopPosition
+from lightning_reg.core.files import replacing
+from lightning_reg.engine.randomness import random_state, set_random_state
+from lightning_reg.nn import sharding
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning writes to the system's temporary folder and moves the file, which across disks is a copy."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(Path(path)) as file:
+            torch.save(checkpoint, file)
+
+
+class ExactResume(Regularizer):
+    """Makes `fit(ckpt_path=...)` continue bit for bit on the CPU, and makes saving a checkpoint atomic.
+
+    It stores each process's random state, the place in the epoch, the logged metrics, and gradients that are
+    partly accumulated.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._position = LoopPosition()
+        self._stored: dict[str, Any] | None = None
+        self._random_at_end: dict[str, Any] | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._position = LoopPosition(trainer.current_epoch, epoch_ended=False)
+
+    def after_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._position.batches_done = trainer.fit_loop.batch_idx + 1
+        self._position.validated = False
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._position.validated = True
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if epoch_is_complete(trainer):  # not when `max_steps` or `max_time` cut it short
+            self._position = LoopPosition(trainer.current_epoch + 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._random_at_end = random_state(trainer.strategy.root_device)  # for a checkpoint saved after the fit
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.global_step == 0 and not self._position.batches_done:
+            return
+        position = vars(self._position) | {"plateau_step_due": self._position.epoch > trainer.current_epoch}
+        accumulating = not self._position.epoch_ended and trainer.fit_loop._should_accumulate()
+        own = {
+            "random": self._random_at_end or random_state(trainer.strategy.root_device),
+            "loaders": list(map(_order_state, _loaders_and_samplers(trainer))),
+            "metrics": {name: value.cpu() for name, value in trainer.callback_metrics.items()},
+            "gradients": {
+                index: sharding.local(weight.grad).cpu()
+                for index, weight in enumerate(pl_module.parameters())
+                if accumulating and weight.grad is not None
+            },
+        }
+        processes = [own] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(processes, own)
+        checkpoint[self.state_key] = {"position": position, "processes": processes}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._stored = checkpoint.get(self.state_key) if trainer.state.fn == "fit" else None
+        if self._stored:
+            self._position = LoopPosition(**self._stored["position"])
+            self._position.rewrite_counters(checkpoint["loops"]["fit_loop"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._stored:
+            return
+        processes = self._stored["processes"]
+        own = processes[trainer.global_rank % len(processes)]
+        trainer.callback_metrics.update(own["metrics"])
+        self._position.reenter(trainer)
+        for holder, state in zip(_loaders_and_samplers(trainer), own["loaders"], strict=False):
+            _set_order_state(holder, state)
+        for index, weight in enumerate(pl_module.parameters()):
+            if index in own["gradients"] and len(processes) == trainer.world_size:
+                weight.grad = torch.zeros_like(weight)
+                sharding.local(weight.grad).copy_(own["gradients"][index])
+        set_random_state(own["random"], trainer.strategy.root_device)
+        self._stored = None
+
+
+def _loaders_and_samplers(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    loaders = combined.flattened if combined is not None else []
+    return [holder for loader in loaders for holder in (loader, getattr(loader, "sampler", None))]
+
+
+def _order_state(holder: Any) -> Tensor | int | None:
+    """Return what a loader or a sampler draws its order from, where that is not the global generator."""
+    if isinstance(holder, DistributedSampler):
+        return holder.seed
+    return holder.generator.get_state() if isinstance(getattr(holder, "generator", None), torch.Generator) else None
+
+
+def _set_order_state(holder: Any, state: Tensor | int | None) -> None:
+    if type(state) is not type(_order_state(holder)):
+        return  # the loader is of another kind now
+    if isinstance(state, int):
+        holder.seed = state
+    elif state is not None:
+        holder.generator.set_state(state)

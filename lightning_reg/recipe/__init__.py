@@ -1,0 +1,1 @@
+"""From a recipe file to the objects that train."""

@@ -1,0 +1,179 @@
+"""Reading a recipe: its file, the files that it extends, and overrides. Nothing here needs torch."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from lightning_reg.core.errors import ArgumentError, InputError, suggest
+from lightning_reg.recipe.yaml_text import MAX_DEPTH, dump_yaml, parse_yaml
+
+MAX_BYTES = 1_000_000
+MAX_EXTENDS = 32
+
+COMMAND_LINE = "command line"
+# In these a value that looks like a number, such as `out=001`, is still a name.
+_TEXT_KEYS = re.compile(r"out|resume|extends|data\.(\w*path|target|text|group)|wandb\.(?!tags)\w+")
+
+Tree = dict[str, Any]
+
+
+@dataclass
+class Recipe:
+    """Merged settings, and where each came from. A null that removed nothing stays, so that its name is checked."""
+
+    name: str
+    settings: Tree = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+
+    def merged(self, changes: Mapping[str, Any], origin: str = COMMAND_LINE) -> "Recipe":
+        settings = merge(self.settings, changes)
+        kept = {key: self.origins[key] for key in _keys(settings) if key in self.origins}
+        return Recipe(self.name, settings, kept | dict.fromkeys(_keys(changes), origin))
+
+    def overridden(self, overrides: Iterable[str]) -> "Recipe":
+        recipe = self
+        for override in overrides:
+            recipe = recipe.merged(parse_override(override))
+        return recipe
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value: Any = self.settings
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return default if value is None else value
+
+    def section(self, key: str) -> Tree:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, f"should be a mapping of settings, or null to remove it; got {value!r}.")
+        return dict(value)
+
+    def error(self, key: str, problem: str) -> InputError:
+        origin = self.origins.get(key)
+        return InputError(f"{key}: {problem}" + (f" ({origin})" if origin else ""))
+
+    @contextmanager
+    def blame(self, section: str, renamed: Mapping[str, str] | None = None) -> Iterator[None]:
+        """Turn a complaint about an argument into one about the setting that it came from."""
+        try:
+            yield
+        except ArgumentError as error:
+            key = (renamed or {}).get(error.name, f"{section}.{error.name}".lstrip("."))
+            raise self.error(key, error.problem) from None
+
+    def as_yaml(self) -> str:
+        return dump_yaml(without_nulls(self.settings))
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
+    """Mappings merge, null removes, and any other value replaces. Neither argument is changed."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if value is None and merged.get(key) is not None:
+            del merged[key]
+        elif isinstance(value, Mapping):
+            merged[key] = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def without_nulls(tree: Mapping[str, Any]) -> Tree:
+    return {k: without_nulls(v) if isinstance(v, Mapping) else v for k, v in tree.items() if v is not None}
+
+
+def nested(key: str, value: Any) -> Tree:
+    head, _, rest = key.partition(".")
+    return {head: nested(rest, value) if rest else value}
+
+
+def parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")) or key.count(".") >= MAX_DEPTH:
+        raise InputError(f"{override[:80]!r} is not an override. Write key=value, as in trainer.max_epochs=10.")
+    if not text:
+        raise InputError(f"{key}: has no value. Write {key}=null to remove it.")
+    is_text = _TEXT_KEYS.fullmatch(key) and text != "null"
+    return nested(key, text if is_text else parse_yaml(text, f"The value of {key}"))
+
+
+def bundled_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    # Inside the package once it is installed, and beside it in a checkout.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def find_recipe(name: str, beside: Path = Path()) -> Path:
+    """Return the file for a bundled name, or for a path from the folder `beside`."""
+    bundled = bundled_recipes()
+    if name in bundled:
+        return bundled[name]
+    path = beside / Path(name).expanduser()
+    if path.is_file():
+        return path
+    if path.suffix in (".yaml", ".yml") or len(Path(name).parts) > 1 or path.is_dir():
+        raise InputError(f"There is no recipe file {str(path)!r}.")
+    local = [file.name for file in beside.glob("*.y*ml")]
+    raise InputError(f"There is no recipe named {name!r}. {suggest(name, [*bundled, *local])}")
+
+
+def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
+    """Return a bundled recipe or a file, with all that it extends and `key=value` overrides merged in."""
+    chain: dict[Path, tuple[str, Tree]] = {}
+    path: Path | None = find_recipe(str(name))
+    while path is not None:
+        label = path.name if path in bundled_recipes().values() else str(path)
+        if path.resolve() in chain:
+            raise InputError(
+                f"extends: these recipes form a cycle: {' → '.join(seen for seen, _ in chain.values())} → {label}."
+            )
+        if len(chain) == MAX_EXTENDS:
+            raise InputError(f"extends: more than {MAX_EXTENDS} recipes extend each other, which is the limit.")
+        tree = _read(path, label)
+        chain[path.resolve()] = label, tree
+        parent = tree.pop("extends", None)
+        try:
+            path = None if parent is None else find_recipe(str(parent), path.parent)
+        except InputError as error:
+            raise InputError(f"extends: {error} ({label})") from None
+    recipe = Recipe(Path(name).stem)
+    for label, tree in reversed(chain.values()):
+        recipe = recipe.merged(tree, label)
+    return recipe.overridden(overrides)
+
+
+def copy_recipe(name: str, destination: str | None, overrides: Sequence[str] = ()) -> Path:
+    """Write a recipe to a new file, complete, so that every setting is there to edit."""
+    source, recipe = find_recipe(name), load_recipe(name, overrides)
+    path = Path(destination or ".").expanduser()
+    path = path / source.name if path.is_dir() else path
+    text = source.read_text(encoding="utf-8-sig")
+    if overrides or "extends" in _read(source, name):
+        text = "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(keepends=True))) + recipe.as_yaml()
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text.replace(f"lightning-reg run {name}", f"lightning-reg run {path}"))
+    except FileExistsError:
+        raise InputError(f"{str(path)!r} exists already. Give another destination.") from None
+    return path
+
+
+def _read(path: Path, label: str) -> Tree:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{label} is larger than {MAX_BYTES:,} bytes, the limit for a recipe.")
+    tree = parse_yaml(path.read_bytes(), label)
+    if not isinstance(tree, dict):
+        raise InputError(f"{label} is not a recipe: it should hold settings such as `data:` and `model:`.")
+    return tree
+
+
+def _keys(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _keys(value, f"{prefix}{key}.")

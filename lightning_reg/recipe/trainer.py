@@ -1,0 +1,99 @@
+"""A recipe's `trainer` and `length` sections, as a Trainer."""
+
+import math
+from itertools import permutations
+from typing import Any
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lightning_reg.callbacks.base import is_dev_run
+from lightning_reg.core.arguments import PositiveCount, check_argument, check_names, checked, parameters_of
+from lightning_reg.core.errors import ArgumentError, InputError
+from lightning_reg.data.base import DataModule
+from lightning_reg.recipe import entries
+from lightning_reg.recipe.recipe import Recipe, without_nulls
+
+# A run provides these itself.
+_RESERVED_TRAINER_KEYS = {
+    "callbacks",
+    "logger",
+    "default_root_dir",
+    "enable_checkpointing",
+    "barebones",
+    "plugins",
+    "overfit_batches",
+}
+
+
+class Length:
+    """A run's length for data of any size. It applies unless `trainer` gives max_epochs or max_steps."""
+
+    @checked
+    def __init__(self, epochs: PositiveCount = 30, min_steps: PositiveCount = 1) -> None:
+        self.epochs, self.min_steps = epochs, min_steps
+
+    def trainer_arguments(self, steps_per_epoch: int) -> dict[str, int]:
+        # Small data gets more epochs, but no more validations, so that patience keeps its meaning.
+        stretch = math.ceil(self.min_steps / (self.epochs * steps_per_epoch))
+        return {"max_epochs": self.epochs * stretch, "check_val_every_n_epoch": stretch}
+
+
+def trainer_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = recipe.section("trainer")
+    with recipe.blame("trainer"):
+        for name in _RESERVED_TRAINER_KEYS & settings.keys():
+            raise ArgumentError(name, "cannot be set in a recipe. Use our module and data under your own Trainer.")
+        check_names(None, settings, parameters_of(Trainer).keys())
+        settings = without_nulls(settings)
+        for name, value in settings.items():
+            check_argument(Trainer.__init__, name, value)
+            if name in ("max_epochs", "max_steps") and value == 0:
+                raise ArgumentError(name, "should be at least 1, got 0.")
+    return settings
+
+
+def build_trainer(recipe: Recipe, data: DataModule[Any], callbacks: list[Callback], **fixed: Any) -> Trainer:
+    """Return a Trainer with no logger. `fixed` wins over the recipe."""
+    defaults = {"num_sanity_val_steps": 0, "enable_model_summary": False, "enable_autolog_hparams": False}
+    settings: dict[str, Any] = defaults | trainer_settings(recipe) | fixed
+    sharded = settings.get("strategy") == "fsdp2"
+    try:
+        if sharded:
+            settings["strategy"] = "ddp"  # only to count the processes
+            processes = Trainer(**settings, logger=False).world_size
+            settings["strategy"] = ModelParallelStrategy(processes, 1, save_distributed_checkpoint=False)
+        trainer = Trainer(**settings, callbacks=callbacks, logger=False)
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise InputError(f"trainer: {' '.join(str(error).split())}") from None
+    with recipe.blame("length"):
+        length = entries.construct(Length, recipe.section("length"), {})
+    if not {"max_epochs", "max_steps"} & settings.keys() and not is_dev_run(trainer):
+        planned = length.trainer_arguments(_steps_per_epoch(trainer, data))
+        trainer.fit_loop.max_epochs = planned["max_epochs"]
+        trainer.check_val_every_n_epoch = settings.get("check_val_every_n_epoch", planned["check_val_every_n_epoch"])
+    return trainer
+
+
+def check_room(recipe: Recipe, earlier: Recipe, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Refuse a resume whose new length could not take effect."""
+    if 0 < (trainer.max_epochs or 0) <= checkpoint["epoch"]:
+        raise recipe.error(
+            "trainer.max_epochs", f"is {trainer.max_epochs}, but the run is in epoch {checkpoint['epoch']} already."
+        )
+    epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
+    done = {"trainer.max_epochs": epochs, "trainer.max_steps": checkpoint["global_step"]}
+    for key, other in permutations(done):
+        if recipe.get(other) not in (None, earlier.get(other)) and 0 < recipe.get(key, 0) <= done[key]:
+            raise recipe.error(key, f"is {recipe.get(key)}, which the run has reached. Add {key}=null to train on.")
+
+
+def planned_epochs(trainer: Trainer, data: DataModule[Any]) -> float:
+    by_epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else math.inf
+    return min(by_epochs, trainer.max_steps / _steps_per_epoch(trainer, data) if trainer.max_steps > 0 else math.inf)
+
+
+def _steps_per_epoch(trainer: Trainer, data: DataModule[Any]) -> int:
+    batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
+    return math.ceil(len(data.splits["train"]) / batch)

@@ -1,0 +1,68 @@
+"""A run's `report.html`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_reg.callbacks.soft_targets import Mix
+from lightning_reg.core.folder import RunFolder
+from lightning_reg.data.loader import seeded
+from lightning_reg.diagnostics import capacity
+from lightning_reg.recipe.build import Parts
+from lightning_reg.report import wording
+from lightning_reg.runs.evaluation import Evaluation
+
+
+def write_run_report(
+    folder: RunFolder, parts: Parts, summary: Mapping[str, Any], evaluation: Evaluation
+) -> dict[str, Any]:
+    """Write the page, and return its pictures by name."""
+    from lightning_reg.report import figures, pages
+
+    rows = folder.history()
+    pictures: dict[str, Any] = {"curves": figures.curves(rows, summary["best_epoch"])}
+    pictures["strengths"], constant = figures.strengths(rows)
+    outputs, targets, classes = evaluation.outputs, evaluation.targets, parts.data.classes
+    if outputs is not None and targets is not None and classes:
+        pictures["reliability"] = figures.reliability_diagram(outputs, targets, summary.get("temperature"))
+        pictures["confusion"] = figures.confusion_matrix(outputs.argmax(dim=1), targets, classes)
+    elif outputs is not None and targets is not None:
+        pictures["predictions"] = figures.predictions(outputs, targets)
+    examples = _examples(parts)
+    if isinstance(examples[0], np.ndarray):
+        pictures["augmented_batch"], examples = figures.picture_rows(examples), []
+    pictures = {name: picture for name, picture in pictures.items() if picture is not None}
+    split, headline = wording.headline(summary)
+    pages.write_page(
+        folder.report,
+        "run.html",
+        title=parts.recipe.name,
+        split=split,
+        headline=headline,
+        sentences=wording.sentences(summary),
+        summary=summary,
+        pictures=pictures,
+        constant=constant,
+        some_classes=len(classes or ()) > figures.MOST_CLASSES_SHOWN,
+        examples=list(zip(*examples[:2], strict=True)),
+        size=capacity.parameter_count(parts.module),
+        recipe=parts.recipe.as_yaml(),
+    )
+    return pictures
+
+
+def _examples(parts: Parts) -> list[Any]:
+    """Return some training samples as they are, then twice as training sees them."""
+    data = parts.data
+    rows = data.splits["clean"][: 10 if data.encoder.kind == "image" else 5]
+    batches = []
+    for draw, split in enumerate(("clean", "train", "train")):
+        stages = data.stages(split)
+        with seeded(draw):
+            batch = list(stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows])))
+            for mix in (c for c in parts.callbacks if isinstance(c, Mix) and split == "train"):
+                mix.apply(batch)
+        batches.append(data.encoder.display(batch[0]))
+    return batches

@@ -1,0 +1,180 @@
+"""Answers on new data, from the delivered weights and the preprocessing that they were trained with."""
+
+import codecs
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_reg.core.errors import InputError, first_line
+from lightning_reg.core.files import replacing
+from lightning_reg.core.folder import cells
+from lightning_reg.data.encoder import Encoder
+from lightning_reg.data.loader import seeded
+from lightning_reg.diagnostics.uncertainty import mc_dropout
+from lightning_reg.recipe.entries import construct, imported
+from lightning_reg.runs.progress import progress_bar
+from lightning_reg.serve.stored import StoredModel
+
+_ENCODERS = {
+    "image": "image.encoder:ImageEncoder",
+    "audio": "audio.encoder:AudioEncoder",
+    "text": "text.tokenizer:TextEncoder",
+    "corpus": "text.corpus:CorpusEncoder",
+    "tabular": "tabular.encoder:TabularEncoder",
+}
+
+
+@dataclass
+class Predictions:
+    """One entry for each input, in order. What does not apply is None.
+
+    Attributes:
+        prediction: The class's name, the value of a regression, or a language model's next token.
+        confidence: Its calibrated probability.
+        spread: With `samples`, the standard deviation of that probability, or of the value.
+        entropy: With `samples`, that of the mean probabilities, in nats.
+        probabilities: `N×K`, in the order of `Predictor.classes`.
+    """
+
+    file: np.ndarray | None
+    prediction: np.ndarray
+    confidence: np.ndarray | None = None
+    spread: np.ndarray | None = None
+    entropy: np.ndarray | None = None
+    probabilities: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.prediction)
+
+
+class Predictor:
+    """What `load` returns.
+
+    Attributes:
+        module: The LightningModule, whose `model` is the bare net.
+        classes: The class names, or None.
+    """
+
+    def __init__(self, stored: StoredModel, model: nn.Module | str | None, device: str | torch.device) -> None:
+        if stored.data is None or stored.data["kind"] not in _ENCODERS:
+            raise InputError("The checkpoint has no preprocessing: it was not trained on one of our DataModules.")
+        self.encoder: Encoder = resolve_name(f"lightning_reg.data.{_ENCODERS[stored.data['kind']]}")(
+            **stored.data["encoder"]
+        )
+        self.classes: list[str] | None = stored.data["classes"]
+        if isinstance(model, str):
+            outputs = next(
+                stored.settings[k] for k in ("num_classes", "num_outputs", "vocab_size") if k in stored.settings
+            )
+            supplied = {"num_classes": outputs, "num_outputs": outputs, **self.encoder.model_args()}
+            model = construct(imported(model, "--model"), stored.settings.get("_own_model_args", {}), supplied)
+        self.batch_size = int(np.clip(2**20 // self.encoder.example()[0].numel(), 16, 256))
+        self.module = stored.build(model).to(_device(device))
+
+    def predict(
+        self, inputs: Any, *, samples: int | None = None, flip: bool = False, batch_size: int | None = None
+    ) -> Predictions:
+        """Answer on a file, a folder, or a list of files, images, waveforms, strings or rows.
+
+        Args:
+            samples: Passes of Monte Carlo dropout.
+            flip: Average each image with its mirror image.
+        """
+        parts = list(self.stream(inputs, samples=samples, flip=flip, batch_size=batch_size))
+        if not parts:
+            raise InputError("There are no inputs to predict.")
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(Predictions))
+        return Predictions(*(None if values[0] is None else np.concatenate(values) for values in columns))  # type: ignore[arg-type]
+
+    __call__ = predict
+
+    def stream(
+        self, inputs: Any, *, samples: int | None = None, flip: bool = False, batch_size: int | None = None
+    ) -> Iterator[Predictions]:
+        """As `predict`, but a batch at a time, in constant memory."""
+        if flip and self.encoder.kind != "image":
+            raise InputError("Only images can be flipped.")
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"The batch size should be at least 1, got {batch_size}.")
+        for number, (names, x) in enumerate(self.encoder.batches(inputs, batch_size or self.batch_size)):
+            with torch.no_grad(), seeded(number):
+                part = self._answer(x.to(self.module.device), samples, flip)
+            part.file = None if names is None else np.array(names, object)
+            yield part
+
+    def _answer(self, x: Tensor, samples: int | None, flip: bool) -> Predictions:
+        names = self.classes
+        if self.encoder.kind == "corpus":
+            names = self.encoder.token_texts  # type: ignore[attr-defined]
+
+        def forward(batch: Tensor) -> Tensor:
+            outputs = self.module.calibrated(self.module(batch))
+            if self.encoder.kind == "corpus":
+                return outputs[torch.arange(len(batch)), (batch != self.encoder.pad_id).sum(dim=1) - 1]  # type: ignore[attr-defined]
+            if not flip:
+                return outputs
+            mirrored = self.module.calibrated(self.module(batch.flip(-1)))
+            return (
+                torch.logaddexp(outputs.log_softmax(1), mirrored.log_softmax(1)) if names else (outputs + mirrored) / 2
+            )
+
+        sampled = None if samples is None else mc_dropout(self.module, x, samples, softmax=bool(names), forward=forward)
+        mean = (sampled.mean if sampled else forward(x).softmax(dim=1) if names else forward(x)).cpu().numpy()
+        rows, chosen = np.arange(len(mean)), mean.argmax(axis=1)
+        spread = sampled.std.cpu().numpy()[rows, chosen] if sampled else None
+        if not names:
+            return Predictions(None, mean[:, 0], spread=spread)
+        entropy = sampled.entropy.cpu().numpy() if sampled and sampled.entropy is not None else None
+        return Predictions(
+            None, np.array(names, object)[chosen], mean[rows, chosen], spread, entropy, mean if self.classes else None
+        )
+
+    def write_csv(self, inputs: Any, out: str | Path, *, probabilities: bool = False, **options: Any) -> int:
+        """Stream the answers into a file, which appears only once it is complete, and return their number."""
+        path = Path(out).expanduser()
+        if isinstance(inputs, str | Path) and path.exists() and Path(inputs).exists() and path.samefile(inputs):
+            raise InputError(f"{str(out)!r} is the input. Write the predictions to another file.")
+        if path.is_dir() or path.suffix.lower() not in (".csv", ".txt", ""):
+            raise InputError(f"The predictions go into a CSV file, not into {str(out)!r}.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        count = 0
+        with replacing(path) as file, progress_bar(unit=" inputs", leave=False, delay=1) as bar:
+            writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+            for part in self.stream(inputs, **options):
+                columns: dict[str, Any] = {name: v for name, v in vars(part).items() if v is not None and v.ndim == 1}
+                columns.setdefault("confidence", [None] * len(part))
+                if probabilities and part.probabilities is not None:
+                    columns |= {
+                        f"p({name})": p for name, p in zip(self.classes or (), part.probabilities.T, strict=True)
+                    }
+                writer.writerows(cells([*[columns] * (count == 0), *zip(*columns.values(), strict=True)]))
+                count += len(part)
+                bar.update(len(part))
+            if not count:
+                raise InputError("There are no inputs to predict.")
+        return count
+
+
+def _device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {str(name)!r} cannot be used: {first_line(error)[:100]}") from None
+
+
+def load(path: str | Path, *, model: nn.Module | str | None = None, device: str | torch.device = "auto") -> Predictor:
+    """Open a run's folder, a checkpoint or an export. The training data is not needed, and no stored code is run.
+
+    Args:
+        model: If the run trained your own net: that net, or the import path of what makes it.
+    """
+    return Predictor(StoredModel.open(path), model, device)
