@@ -17,8 +17,8 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests", "package"]
 
 
-def python(session: nox.Session, *arguments: str) -> None:
-    session.run(sys.executable, *arguments, external=True)
+def python(session: nox.Session, *arguments: str, **environment: str) -> None:
+    session.run(sys.executable, *arguments, external=True, env=environment)
 
 
 @nox.session
@@ -32,8 +32,13 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """pytest; arguments after `--` go to it."""
-    python(session, "-m", "pytest", "-q", *session.posargs or ["-n", "auto", "--maxprocesses=8", "--dist=loadfile"])
+    """pytest; arguments after `--` go to it. The callbacks' suites run under both of Lightning's names."""
+    if session.posargs:
+        python(session, "-m", "pytest", "-q", *session.posargs)
+        return
+    pytest = ("-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8", "--dist=loadfile")
+    python(session, *pytest, "tests/callbacks", "tests/zoo", LIGHTNING_REG_PACKAGE="pytorch_lightning")
+    python(session, *pytest)
 
 
 @nox.session

@@ -16,10 +16,12 @@ def measure(name: str, device: str) -> list[str]:
     trainer = silent_trainer(device, callbacks=[ema])
     for callback in (ema, theirs):
         callback.setup(trainer, module, "fit")
-    flat = torch.cat([value.flatten() for value in ema.running().weights.values()])
+    trainer.optimizers = [torch.optim.SGD(module.parameters())]
+    ema.keeper.owner.follow_all()
+    flat = torch.cat([value.flatten() for part in ema.parts for value in part.weights.values()])
     other = flat.clone()
     calls = {
-        "ours": lambda: ema.after_update(1.0),
+        "ours": lambda: ema.after_update({0: 1.0}),
         "floor": lambda: flat.lerp_(other, 0.001),
         "timm": lambda: timms.update(module.model),
         "Lightning": lambda: theirs._average_model.update_parameters(module),

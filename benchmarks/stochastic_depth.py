@@ -8,7 +8,8 @@ import lightning_reg as reg
 from benchmarks.harness import parser_for, silent_trainer
 from benchmarks.timing import compare, markdown_table, ratio
 from lightning_reg.nn.overrides import Overrides
-from lightning_reg.nn.stochastic_depth import DroppedBlock, find_blocks
+from lightning_reg.nn.residual_blocks import find_blocks
+from lightning_reg.nn.stochastic_depth import DroppedBlock
 from lightning_reg.studies.ablate import paired_effect
 from lightning_reg.studies.trial import quiet
 

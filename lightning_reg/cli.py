@@ -125,6 +125,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     tune.add_argument("--folds", type=int, help="cross-validate, instead of using the validation split")
     tune.add_argument("--trials", type=int, default=30, help="for several keys (default: 30)")
     tune.add_argument("--metric", help="the figure to choose by (default: the calibrated validation loss)")
+    for study in (ablate, tune):
+        study.add_argument("--mode", choices=["min", "max"], help="the metric's direction, if its name does not tell")
     tune.add_argument("--no-refine", dest="refine", action="store_false", help="try the grid and nothing else")
     decompose = command("bias-variance", _study, "split the error into bias and variance")
     decompose.add_argument("--over", metavar="KEY", help=keys)

@@ -1,6 +1,9 @@
 """A user's own module and data, small enough to train hundreds of times."""
 
-import lightning as L
+import os
+from importlib import import_module
+
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -8,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_reg as reg
 
+# `nox` runs the callbacks' suites under each of Lightning's two names.
+L = import_module(os.environ.get("LIGHTNING_REG_PACKAGE", "lightning.pytorch"))
 CLASSES = 3
 
 
@@ -76,7 +81,7 @@ def trainer(callbacks=(), **options):
         "logger": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
-        "enable_checkpointing": any(isinstance(c, L.pytorch.callbacks.Checkpoint) for c in callbacks),
+        "enable_checkpointing": any(isinstance(c, L.callbacks.Checkpoint) for c in callbacks),
         "max_epochs": None if "max_steps" in options else 4,
     }
     return L.Trainer(callbacks=callbacks, **defaults | options)
@@ -86,6 +91,9 @@ def fit(callbacks=(), make=Toy, data=loaders, seed=0, ckpt_path=None, **options)
     L.seed_everything(seed, verbose=False)
     module = make()
     data = data()
+    is_ours = isinstance(module, reg.LitModule) or type(data).__module__.startswith("lightning_reg")
+    if is_ours and L.__name__ != "lightning.pytorch":
+        pytest.skip("our modules and DataModules are written for lightning.pytorch")
     fitted = trainer(callbacks, **options)
     fitted.fit(module, *data if isinstance(data, tuple) else [data], ckpt_path=ckpt_path, weights_only=True)
     return module, fitted
@@ -118,8 +126,13 @@ class Record(L.Callback):
         setattr(self, hook, lambda trainer, module, *args: trainer.sanity_checking or self.seen.append(weights(module)))
 
 
+def variant(base=Toy, **methods):
+    """Return a module class with some methods of its own."""
+    return type(base.__name__, (base,), methods)
+
+
 def save_all(**options):
-    return L.pytorch.callbacks.ModelCheckpoint("checkpoints", filename="{step}", save_top_k=-1, **options)
+    return L.callbacks.ModelCheckpoint("checkpoints", filename="{step}", save_top_k=-1, **options)
 
 
 # A callback that needs no arguments joins the suites over every callback without an entry here.
@@ -137,6 +150,7 @@ _ARGUMENTS = {
 
 
 CALLBACKS = [n for n in reg.__all__ if n[0].isupper() and issubclass(getattr(reg, n), L.Callback)]
+CALLBACKS.remove("Regularizer")
 CALLBACKS.remove("ProgressiveResizing")  # the toy has no images
 
 

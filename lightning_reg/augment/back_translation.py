@@ -13,6 +13,7 @@ from lightning_reg.augment.base import Transform
 from lightning_reg.core.arguments import Probability, checked
 from lightning_reg.core.errors import ArgumentError, first_line
 from lightning_reg.core.extras import require
+from lightning_reg.core.strength import Strength
 
 _BATCH_SIZE = 32
 
@@ -32,6 +33,7 @@ class BackTranslation(Transform):
     """
 
     stage = "text"
+    p = Strength(high=1, scales=False)
 
     @checked
     def __init__(

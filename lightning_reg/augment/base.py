@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_reg.core.arguments import PositiveCount
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.strength import Strength
 
 T = TypeVar("T")
 
@@ -28,15 +29,18 @@ class Transform:
     """A transform of whole batches. `stage` tells a data pipeline where it belongs."""
 
     stage: ClassVar[Literal["crop", "pixels", "normalize", "mix", "waveform", "spectrogram", "text", "tokens", "rows"]]
+    # The share of the batches in which a pipeline applies it. None for one that has to act on all.
+    batch_share = Strength(1.0, high=1)
 
     def __repr__(self) -> str:
         # An argument that admits one value only, such as `inplace`, is not stored.
         names = [name for name in inspect.signature(type(self)).parameters if hasattr(self, name)]
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
-    def sits_out(self) -> bool:
-        """Whether a pipeline should leave it out for the batch at hand. Recipes use this on short runs."""
-        return False
+    def is_skipped(self) -> bool:
+        """Draw whether a pipeline should leave it out for the batch at hand."""
+        share = self.batch_share
+        return share is not None and share < 1 and float(torch.rand((), device="cpu")) >= share
 
     def _check(self, images: Any, floats: bool = False) -> None:
         """Refuse anything but a batch of grey or colour images, in uint8 unless `floats` are allowed."""

@@ -35,7 +35,7 @@ class Compose:
         pending = self.transforms[::-1]
         while pending:
             transform = pending.pop()
-            if isinstance(transform, Transform) and transform.sits_out():
+            if isinstance(transform, Transform) and transform.is_skipped():
                 continue
             following = type(pending[-1]) if pending else None
             if type(transform) in _CROPS and following is RandomHorizontalFlip:

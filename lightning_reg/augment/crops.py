@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from torch import Tensor
@@ -10,8 +10,9 @@ from torch import Tensor
 from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import Fill, Interpolation, Size, Transform, as_range, as_size, per_channel
 from lightning_reg.augment.primitives.plans import Array, Windows
-from lightning_reg.core.arguments import Count, Positive, Probability, checked
+from lightning_reg.core.arguments import FEW, Count, Positive, Probability, checked
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.strength import Strength
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
@@ -26,6 +27,8 @@ class RandomHorizontalFlip(Transform):
     """Mirror each image with probability `p`."""
 
     stage = "crop"
+    batch_share = None  # type: ignore[assignment]
+    p = Strength(high=1)
 
     @checked
     def __init__(self, p: Probability = 0.5) -> None:
@@ -45,6 +48,7 @@ class RandomHorizontalFlip(Transform):
 
 class Crop(Transform, ABC):
     stage = "crop"
+    batch_share = None  # type: ignore[assignment]
 
     @abstractmethod
     def __call__(self, images: Tensor, *, flip: RandomHorizontalFlip | None = None) -> Tensor:
@@ -61,11 +65,13 @@ class RandomCrop(Crop):
     `padding` is one width for all sides, (left and right, top and bottom), or (left, top, right, bottom).
     """
 
+    padding_share = Strength(1.0, high=1)
+
     @checked
     def __init__(
         self,
         size: Size,
-        padding: Count | tuple[Count, ...] | None = None,
+        padding: Annotated[Count, FEW] | tuple[Count, ...] | None = None,
         pad_if_needed: bool = False,
         fill: Fill = 0,
         padding_mode: PaddingMode = "constant",
@@ -82,9 +88,10 @@ class RandomCrop(Crop):
         self._check(images)
         count, channels, height, width = images.shape
         sides = self.padding if isinstance(self.padding, tuple) else (self.padding or 0,)
-        left, top, right, bottom = sides * (4 // len(sides))
+        share = self.padding_share
+        left, top, right, bottom = [round(side * share) for side in sides] * (4 // len(sides))
         spare_rows, spare_columns = top + height + bottom - self.size[0], left + width + right - self.size[1]
-        if min(spare_rows, spare_columns) < 0 and not self.pad_if_needed:
+        if min(spare_rows, spare_columns) < 0 and not self.pad_if_needed and share == 1:
             raise ValueError(
                 f"RandomCrop cannot cut {self.size[0]}×{self.size[1]} out of {height}×{width} images with "
                 f"padding={self.padding}. Choose a smaller size, or set pad_if_needed=True."

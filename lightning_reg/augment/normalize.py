@@ -20,6 +20,7 @@ class Normalize(Transform):
     """Map uint8 images to float32 `(level / 255 − mean) / std`. One value stands for all channels."""
 
     stage = "normalize"
+    batch_share = None  # type: ignore[assignment]
 
     @checked
     def __init__(

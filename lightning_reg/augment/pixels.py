@@ -14,6 +14,7 @@ from lightning_reg.augment.operations import Canvas, operation
 from lightning_reg.augment.primitives.plans import Array, Noise, Step
 from lightning_reg.core.arguments import NonNegative, Positive, Probability, checked
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.strength import Strength
 
 Jitter = NonNegative | tuple[NonNegative, NonNegative] | None
 HueShift = Annotated[float, Ge(-0.5), Le(0.5)]
@@ -117,6 +118,7 @@ class GaussianNoise(Transform):
     """
 
     stage = "pixels"
+    sigma = Strength(scales=False)
 
     @checked
     def __init__(self, mean: Finite = 0.0, sigma: NonNegative = 0.1, clip: bool = True) -> None:
@@ -138,6 +140,7 @@ class RandomErasing(Transform):
     """
 
     stage = "pixels"
+    p = Strength(high=1, scales=False)
 
     @checked
     def __init__(

@@ -11,8 +11,9 @@ from lightning_reg.augment import draws, primitives
 from lightning_reg.augment.base import EnumAsValue, Fill, Interpolation, Transform
 from lightning_reg.augment.menu import Menu, Scale
 from lightning_reg.augment.operations import Canvas
-from lightning_reg.core.arguments import AtLeastTwo, Count, Positive, PositiveCount, checked
+from lightning_reg.core.arguments import FEW, AtLeastTwo, Count, Positive, PositiveCount, checked
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.strength import Tried
 
 # Every policy lists the operations in this order. Identity comes first, so that 0 skips a turn.
 _BASIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Posterize", "Solarize")
@@ -64,8 +65,8 @@ class RandAugment(_Policy):
     @checked
     def __init__(
         self,
-        num_ops: Count = 2,
-        magnitude: Count = 9,
+        num_ops: Annotated[Count, FEW] = 2,
+        magnitude: Annotated[Count, Tried("linear", (3, 6, 9, 12, 15))] = 9,
         num_magnitude_bins: AtLeastTwo = 31,
         interpolation: Interpolation = "nearest",
         fill: Fill = None,

@@ -1,6 +1,6 @@
 """Transforms of N×F×T spectrograms. `lengths` marks where each one's padding starts."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from lightning_reg.augment import draws
 from lightning_reg.augment.base import Finite, Transform
 from lightning_reg.augment.primitives.plans import Array
 from lightning_reg.augment.signals import beside, checked_lengths, read_at, within
-from lightning_reg.core.arguments import AtLeastTwo, Count, Positive, Probability, checked
+from lightning_reg.core.arguments import FEW, AtLeastTwo, Count, Positive, Probability, checked
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.strength import Strength
 
 
 class SpecAugment(Transform):
@@ -30,9 +31,9 @@ class SpecAugment(Transform):
     @checked
     def __init__(
         self,
-        freq_masks: Count = 2,
+        freq_masks: Annotated[Count, FEW] = 2,
         freq_width: Count = 8,
-        time_masks: Count = 2,
+        time_masks: Annotated[Count, FEW] = 2,
         time_width: Count = 40,
         time_share: Probability = 0.2,
         time_warp: Count = 0,
@@ -100,6 +101,7 @@ class RandomEqualizer(Transform):
     """
 
     stage = "spectrogram"
+    std = Strength(scales=False)
 
     @checked
     def __init__(self, std: Positive = 0.3, knots: AtLeastTwo = 5) -> None:

@@ -9,6 +9,7 @@ from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
 from lightning_reg.core.arguments import Share, checked
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.strength import Strength
 
 _WORD = re.compile(r"\w+(?:['’]\w+)?")
 _PARTS_OF_SPEECH = ("noun", "verb", "adj", "adv")
@@ -25,6 +26,7 @@ class SynonymReplacement(Transform):
     """
 
     stage = "text"
+    p = Strength(below=1, scales=False)
 
     @checked
     def __init__(self, p: Share = 0.1, synonyms: dict[str, list[str]] | Path | None = None) -> None:

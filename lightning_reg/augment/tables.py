@@ -5,6 +5,7 @@ from torch import Tensor
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
 from lightning_reg.core.arguments import Positive, checked
+from lightning_reg.core.strength import Strength
 
 
 class FeatureNoise(Transform):
@@ -14,6 +15,7 @@ class FeatureNoise(Transform):
     """
 
     stage = "rows"
+    std = Strength(scales=False)
 
     @checked
     def __init__(self, std: Positive = 0.1, columns: list[int] | None = None) -> None:

@@ -12,6 +12,7 @@ from lightning_reg.augment.base import Transform
 from lightning_reg.augment.primitives.plans import Array
 from lightning_reg.core.arguments import Count, Share, checked
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.strength import Strength
 from lightning_reg.functional.devices import to_device
 
 
@@ -22,6 +23,7 @@ class RandomMasking(Transform):
     """
 
     stage = "tokens"
+    p = Strength(below=1, scales=False)
 
     @checked
     def __init__(self, p: Share = 0.1, *, mask_id: Count | None = None, special_ids: tuple[int, ...] = (0,)) -> None:

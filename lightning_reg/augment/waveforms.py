@@ -14,6 +14,7 @@ from lightning_reg.augment.base import Finite, Transform, as_range
 from lightning_reg.augment.primitives.plans import Array
 from lightning_reg.augment.signals import beside, checked_lengths, read_at, within
 from lightning_reg.core.arguments import Probability, checked
+from lightning_reg.core.strength import Strength
 
 Rate = Annotated[float, Ge(0.25), Le(4)]
 Semitones = Annotated[float, Ge(-24), Le(24)]
@@ -48,6 +49,7 @@ class PitchShift(Transform):
     """Raise or lower each waveform by a number of semitones from a range, keeping its length."""
 
     stage = "waveform"
+    p = Strength(high=1, scales=False)
 
     @checked
     def __init__(
@@ -74,6 +76,7 @@ class TimeStretch(Transform):
     """
 
     stage = "waveform"
+    p = Strength(high=1, scales=False)
 
     @checked
     def __init__(self, rate: tuple[Rate, Rate] = (0.8, 1.25), p: Probability = 1.0, n_fft: Window = 512) -> None:
@@ -98,6 +101,7 @@ class AddNoise(Transform):
     """Add white noise at a signal-to-noise ratio, in decibels, drawn from a range."""
 
     stage = "waveform"
+    p = Strength(high=1, scales=False)
 
     @checked
     def __init__(self, snr_db: Finite | tuple[Finite, Finite] = (10, 30), p: Probability = 1.0) -> None:

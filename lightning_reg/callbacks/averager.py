@@ -1,37 +1,91 @@
-"""What EMA and SWA share: an average, a count, and their place in a checkpoint."""
+"""What EMA and SWA share: the averages of the weights that train, and their place in a checkpoint."""
 
+from collections import defaultdict
 from typing import Any
 
-from lightning_reg.callbacks.base import Regularizer
-from lightning_reg.nn.average import RunningAverage
+from lightning_reg.core.errors import InputError
+from lightning_reg.core.regularizer import Change
+from lightning_reg.engine.regularizer import Regularizer
+from lightning_reg.engine.run_state import warn
+from lightning_reg.nn.average import RunningAverage, start_of_average
+from lightning_reg.nn.selection import Patterns, chosen_names
 from lightning_reg.nn.weights import Weights
 
 
 class Averager(Regularizer):
-    """Holds tensors and swaps nothing."""
+    """Holds tensors and swaps nothing. Whatever it does not hold is evaluated as it is.
+
+    Attributes:
+        parts: The averages, in groups that follow the same optimizers and are equally old.
+    """
 
     touches_weights = True
 
+    def __init__(self, include: Patterns, exclude: Patterns) -> None:
+        self.include, self.exclude = include, exclude
+        self.reset()
+
     def reset(self) -> None:
         self.count: Any = 0  # becomes a tensor on the device when `applied` is one
-        self._running: RunningAverage | None = None
-        self._stored: Weights | None = None
+        self.parts: list[RunningAverage] = []
+        self._stored: dict[str, Any] | None = None
 
     def has_started(self) -> bool:
         return self.count > 0
 
-    def running(self) -> RunningAverage:
-        """Return the average, made on first use: only then is the module final and on its device."""
-        if self._running is None:
-            self._running = RunningAverage(self.keeper.owner.weights, self._stored)
-            self._stored = None
-        return self._running
+    def follow(self, change: Change) -> None:
+        self.regroup(self.wanted(), change.fresh)
+
+    def wanted(self) -> dict[str, tuple[int, ...]]:
+        """Return the weights to average, each with the places of the optimizers that it follows."""
+        owner = self.keeper.owner
+        chosen = chosen_names(owner.weights.layers, self.include, self.exclude)
+        moving = owner.changes.trained | owner.changes.statistics
+        wanted = {name: moving[name] for name in owner.weights.layers if name in chosen and name in moving}
+        if not wanted and moving and not any(name not in owner.weights.buffer_names for name in chosen):
+            raise InputError(f"`include` and `exclude` leave {type(self).__name__} no weight to average.")
+        if not wanted and not self.parts:
+            warn(self.keeper.trainer, f"{type(self).__name__} has nothing to average yet: none of its weights train.")
+        return wanted
+
+    def regroup(self, wanted: dict[str, tuple[int, ...]], fresh: set[str]) -> None:
+        """Start averages for weights that have none. Those of `fresh` layers warm up anew."""
+        live = self.keeper.owner.weights
+        held = {name: (value, int(part.count)) for part in self.parts for name, value in part.weights.items()}
+        if self._stored is not None:
+            values, counts = live.scatter(self._stored["average"] or {}), self._stored.get("counts", {})
+            held = {
+                name: (start_of_average(values[name], live.tensors([name])[0]), counts.get(name, self.count))
+                for name in values.keys() & wanted.keys()
+            }
+        held = {name: held[name] for name in wanted if name in held and name not in fresh}
+        ages: dict[tuple[int, ...], int] = defaultdict(int)
+        for name, (_, count) in held.items():
+            ages[wanted[name]] = max(ages[wanted[name]], count)
+        groups: dict[tuple[tuple[int, ...], int], Weights] = defaultdict(dict)
+        for name, tensor in zip(wanted, live.tensors(wanted), strict=True):
+            # An unfrozen weight had this value all along, so its average is as old as its optimizer's others.
+            age = 0 if name in fresh else ages[wanted[name]]
+            value, count = held[name] if name in held else (start_of_average(tensor, tensor), age)
+            groups[wanted[name], count][name] = value
+        self.parts = [RunningAverage(live, weights, *key) for key, weights in groups.items()]
+        self._stored = None
 
     def average(self) -> Weights | None:
-        return self.running().weights if self.has_started() else None
+        return self._held() if self.has_started() else None
+
+    def _held(self) -> Weights:
+        return {name: value for part in self.parts for name, value in part.weights.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": int(self.count), "average": self._running.gather() if self._running else self._stored}
+        if self._stored is not None:
+            return self._stored
+        count = int(self.count)
+        return {
+            "count": count,
+            "average": self.keeper.owner.weights.gather(self._held()) if self.parts else None,
+            "counts": {name: own for part in self.parts if (own := int(part.count)) != count for name in part.weights},
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.count, self._stored, self._running = state_dict["count"], state_dict["average"], None
+        self.count, self._stored, self.parts = state_dict["count"], state_dict, []

@@ -7,8 +7,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_reg.callbacks.base import Regularizer
 from lightning_reg.core.errors import InputError
+from lightning_reg.core.regularizer import Change
+from lightning_reg.engine.regularizer import Regularizer
 from lightning_reg.nn.overrides import Overrides
 from lightning_reg.nn.selection import Patterns, select_parameters
 
@@ -32,14 +33,25 @@ class ParameterRule(Regularizer):
         self._names: dict[int, str] = {}
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Overrides) -> None:
-        self.keeper.owner.weights.reshard()
-        self.parameters = select_parameters(pl_module, self.include, self.exclude)
-        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+        self._select()
         if not any(True for optimizer in trainer.optimizers for _ in self.trained_by(optimizer)):
             raise InputError(
                 f"{type(self).__name__} has no trained weight to act on. Biases and normalisation parameters "
                 "count only when `include` gives their exact names."
             )
+
+    def follow(self, change: Change) -> None:
+        self._select()
+
+    def _select(self) -> None:
+        weights = self.keeper.owner.weights
+        weights.reshard()
+        self.parameters = select_parameters(weights.module, self.include, self.exclude)
+        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """Return the chosen weights that have been trained in this fit."""
+        return {name: weight for name, weight in self.parameters.items() if name in self.keeper.owner.changes.trained}
 
     def trained_by(self, optimizer: Optimizer) -> Iterator[tuple[str, nn.Parameter, dict[str, Any]]]:
         """Yield the name, the tensor and the group of each chosen weight that this optimizer can change."""

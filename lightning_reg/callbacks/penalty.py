@@ -1,18 +1,23 @@
 """L1, L2 and elastic-net penalties."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_reg.callbacks.base import Applied, loss_scale
 from lightning_reg.callbacks.parameter_rule import ParameterRule
 from lightning_reg.core.arguments import NonNegative, checked
 from lightning_reg.core.errors import ArgumentError, InputError
+from lightning_reg.core.regularizer import Applied
+from lightning_reg.core.strength import Strength, levels_of
+from lightning_reg.engine.run_state import loss_scale
 from lightning_reg.functional.constraints import soft_threshold_
+from lightning_reg.functional.schedules import Schedule
 from lightning_reg.nn import sharding
 from lightning_reg.nn.selection import Patterns
-from lightning_reg.nn.weights import Weights
 from lightning_reg.optim.step_size import KNOWN_OPTIMIZERS, step_size
 
 
@@ -22,20 +27,30 @@ class WeightPenalty(ParameterRule):
     Args:
         l1: The strength of the L1 term, which needs SGD, Adam or AdamW.
         l2: The strength of the L2 term.
+        schedule: As for `Regularizer`.
         include: Glob patterns of the weights to penalise; by default all but biases and normalisation.
         exclude: Glob patterns of weights to leave alone.
     """
 
-    order = 30
+    entry = "penalty"
+    phase = "penalty"
+    l1 = Strength()
+    l2 = Strength()
 
     @checked
     def __init__(
-        self, l1: NonNegative = 0.0, l2: NonNegative = 0.0, *, include: Patterns = None, exclude: Patterns = None
+        self,
+        l1: NonNegative = 0.0,
+        l2: NonNegative = 0.0,
+        *,
+        schedule: Schedule = "constant",
+        include: Patterns = None,
+        exclude: Patterns = None,
     ) -> None:
         if not l1 and not l2:
             raise ArgumentError("l1", "is 0 and so is l2, so the penalty would do nothing. Leave it out instead.")
         super().__init__(include, exclude)
-        self.l1, self.l2 = l1, l2
+        self.l1, self.l2, self.schedule = l1, l2, schedule
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for optimizer in trainer.optimizers:
@@ -65,22 +80,26 @@ class WeightPenalty(ParameterRule):
         torch._foreach_add_(gradients, values, alpha=self.l2)
 
     def after_step(self, optimizer: Optimizer, applied: Applied) -> None:
-        for _, weight, group in self.trained_by(optimizer) if self.l1 else ():
+        if not (l1 := self.l1):
+            return
+        for _, weight, group in self.trained_by(optimizer):
             if weight.grad is not None:
-                threshold = step_size(optimizer, group, weight, self.l1 * applied)
-                soft_threshold_(sharding.local(weight), threshold)
+                soft_threshold_(sharding.local(weight), step_size(optimizer, group, weight, l1 * applied))
 
-    def refine(self, live: Weights) -> None:
-        for name, weight in self.parameters.items() if self.l1 else ():
-            sharding.local(weight).masked_fill_(live[name] == 0, 0)
+    def refine(self, live: Mapping[str, Tensor]) -> None:
+        if levels_of(self).full["l1"]:
+            for name, weight in self.trained().items():
+                sharding.local(weight).masked_fill_(live[name] == 0, 0)
 
     def sparsity(self) -> Tensor:
         """Return the share of the penalised weights that are exactly zero in the module as it is now."""
-        zeros = sum(sharding.whole((weight == 0).sum()) for weight in self.parameters.values())
-        return torch.as_tensor(zeros) / sum(weight.numel() for weight in self.parameters.values())
+        weights = self.trained().values()
+        zeros = sum(sharding.whole((weight == 0).sum()) for weight in weights)
+        return torch.as_tensor(zeros) / max(1, sum(weight.numel() for weight in weights))
 
-    def strength(self) -> dict[str, float | Tensor]:
-        values: dict[str, float | Tensor] = {self.label("l2"): self.l2} if self.l2 else {}
-        if self.l1:
+    def logged(self) -> dict[str, Any]:
+        full = levels_of(self).full
+        values: dict[str, Any] = {self.label("l2"): self.l2} if full["l2"] else {}
+        if full["l1"]:
             values |= {self.label("l1"): self.l1, self.label("sparsity"): self.sparsity()}
         return values

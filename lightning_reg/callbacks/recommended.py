@@ -6,10 +6,9 @@ from lightning.pytorch import Callback
 
 from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.ema import EMA
+from lightning_reg.callbacks.label_smoothing import LabelSmoothing
 from lightning_reg.callbacks.monitoring.overfit_monitor import OverfitMonitor
 from lightning_reg.callbacks.resuming.exact_resume import ExactResume
-from lightning_reg.callbacks.soft_targets import LabelSmoothing
-from lightning_reg.diagnostics.advice import higher_is_better
 
 
 def recommended(
@@ -19,10 +18,10 @@ def recommended(
 
     Args:
         num_classes: Adds `LabelSmoothing`, for a module whose loss is cross-entropy.
-        monitor: The figure to stop on, as the module logs it.
-        mode: By default "max" for a name that ends in acc, accuracy, auc, auroc, f1 or r2, and otherwise "min".
+        monitor: The figure to stop on, as the module logs it. Without validation there is no early stopping.
+        mode: Whether that figure should fall ("min") or rise ("max"). It is needed unless the module's task, a
+            logged torchmetrics object or the name tells.
     """
-    mode = mode or ("max" if higher_is_better(monitor) else "min")
-    watch = OverfitMonitor(monitor if mode == "min" else "val_loss")
-    callbacks: list[Callback] = [EMA(), EarlyStopping(monitor, 10, mode), ExactResume(), watch]
+    stopping = EarlyStopping(monitor, 10, mode or "auto", optional=True)
+    callbacks: list[Callback] = [EMA(), stopping, ExactResume(), OverfitMonitor(step="training_step", optional=True)]
     return callbacks if num_classes is None else [*callbacks, LabelSmoothing(num_classes)]

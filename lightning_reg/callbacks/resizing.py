@@ -3,14 +3,17 @@
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_reg.callbacks.base import Regularizer, callbacks_of, is_dev_run, progress, require_length, warn
 from lightning_reg.core.arguments import Positive, Share, checked
 from lightning_reg.core.errors import ArgumentError, InputError
-from lightning_reg.engine.batch_entries import BatchRegularizer, Key, locate_inputs
+from lightning_reg.core.strength import Strength, Tried
+from lightning_reg.engine.batches import Key, find_inputs, replaced, tensors_in
+from lightning_reg.engine.packages import classes
+from lightning_reg.engine.regularizer import Regularizer
+from lightning_reg.engine.run_state import callbacks_of, is_dev_run, require_length, warn
+from lightning_reg.engine.step import Step
 
 _MOST_COLOURS = 4  # tells N×H×W×C
 
@@ -27,7 +30,7 @@ def shrunk(images: Tensor, scale: float) -> Tensor:
     return F.interpolate(images.float(), size, mode="bilinear", antialias=True).to(images.dtype)
 
 
-class ProgressiveResizing(BatchRegularizer):
+class ProgressiveResizing(Regularizer):
     """Shrinks the training images in the first part of a run. Evaluation is always at full size.
 
     Args:
@@ -36,7 +39,9 @@ class ProgressiveResizing(BatchRegularizer):
         input_key: The batch's entry with the images, or several. By default the first of a list.
     """
 
-    order = 12
+    entry = "progressive_resizing"
+    phase = "batch"
+    until = Strength(below=1, tried=Tried("linear", (0.0, 0.2, 0.4, 0.6, 0.8)))
 
     @checked
     def __init__(
@@ -60,18 +65,19 @@ class ProgressiveResizing(BatchRegularizer):
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require_length(trainer, "ProgressiveResizing")
-        if not all(isinstance(stopper, Regularizer) for stopper in callbacks_of(trainer, EarlyStopping)):
+        stoppers = callbacks_of(trainer, classes("callbacks.EarlyStopping"))
+        if not all(isinstance(stopper, Regularizer) for stopper in stoppers):
             raise InputError(
                 "Lightning's EarlyStopping would end the run while ProgressiveResizing keeps the images small. "
                 "Use lightning_reg.EarlyStopping, which waits."
             )
 
-    def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        stage = int(progress(trainer, 0.5) / self.until * len(self.scales))
-        scale = self.scales[stage] if stage < len(self.scales) else 1.0
-        if scale < 1:
-            for key in locate_inputs(batch, self.input_key):
-                batch[key] = shrunk(batch[key], scale)
+    def before_batch(self, step: Step) -> None:
+        scale = 1.0
+        if step.progress < self.until:
+            scale = self.scales[int(step.progress / self.until * len(self.scales))]
+            tensors, paths = tensors_in(step.batch), find_inputs(step.batch, self.input_key)
+            step.batch = replaced(step.batch, {path: shrunk(tensors[path], scale) for path in paths})
         self.current_scale = scale
 
     def after_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -93,10 +99,10 @@ class ProgressiveResizing(BatchRegularizer):
                 "that takes any size, and labels of whole images."
             )
 
-    def awaited(self) -> str | None:
+    def delays_stopping(self) -> str | None:
         return "the images have their full size" if self.current_scale < 1 else None
 
-    def strength(self) -> dict[str, float | Tensor]:
+    def logged(self) -> dict[str, Any]:
         return {"image_scale": self.current_scale}
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,20 +1,23 @@
 """Stochastic weight averaging."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import RunningStage
-from torch import Tensor
 
 from lightning_reg.callbacks.averager import Averager
-from lightning_reg.callbacks.base import epoch_is_complete, is_dev_run, require_length, warn
-from lightning_reg.core.arguments import Count, Fraction, Positive, PositiveCount, checked
+from lightning_reg.core.arguments import Count, Fraction, LearningRate, PositiveCount, checked
 from lightning_reg.core.errors import InputError
-from lightning_reg.engine.batches import step_arguments, training_batches
-from lightning_reg.engine.rehearsal import rehearsal
+from lightning_reg.core.regularizer import Change
+from lightning_reg.core.strength import Tried
+from lightning_reg.engine.internals import epoch_is_complete, training_batches
+from lightning_reg.engine.run_state import is_dev_run, require_length, warn
+from lightning_reg.engine.step import Step
 from lightning_reg.nn.batch_norm import fresh_statistics, training_layers
+from lightning_reg.nn.selection import Patterns
+
+_Start = Annotated[Fraction, Tried("linear", (0.25, 0.5, 0.75))]
 
 
 class SWA(Averager):
@@ -25,20 +28,25 @@ class SWA(Averager):
         lr: None leaves the schedule alone. A number is a constant rate from `start` on. With a pair
             `(high, low)` the rate falls from one to the other in each epoch.
         batch_norm_batches: The most training batches used for fresh BatchNorm statistics.
+        include: Glob patterns of the weights to average; by default all that train. The others are evaluated live.
+        exclude: Glob patterns of weights to leave live.
     """
 
-    order = 60
+    entry = "swa"
+    phase = "final_average"
 
     @checked
     def __init__(
         self,
-        start: Count | Fraction = 0.75,
-        lr: Positive | tuple[Positive, Positive] | None = None,
+        start: Count | _Start = 0.75,
+        lr: LearningRate | tuple[LearningRate, LearningRate] | None = None,
         *,
         batch_norm_batches: PositiveCount = 100,
+        include: Patterns = None,
+        exclude: Patterns = None,
     ) -> None:
+        super().__init__(include, exclude)
         self.start, self.lr, self.batch_norm_batches = start, lr, batch_norm_batches
-        self.reset()
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if math.isinf(trainer.num_training_batches) and (isinstance(self.lr, tuple) or trainer.max_steps > 0):
@@ -63,7 +71,13 @@ class SWA(Averager):
         if self._first_epoch + 1 >= epochs:
             warn(trainer, "SWA will average only the last epoch with itself. Lower `start`, or train longer.")
 
-    def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+    def follow(self, change: Change) -> None:
+        wanted = self.wanted()
+        if self.has_started():  # until then it needs no memory
+            self.regroup(wanted, change.fresh)
+
+    def before_batch(self, step: Step) -> None:
+        trainer = step.trainer
         if self.lr is None or trainer.current_epoch < self._first_epoch:
             return
         high, low = self.lr if isinstance(self.lr, tuple) else (self.lr, self.lr)
@@ -76,42 +90,43 @@ class SWA(Averager):
     def after_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         last_step = 0 < trainer.max_steps <= trainer.global_step
         if trainer.current_epoch >= self._first_epoch and (last_step or epoch_is_complete(trainer)):
+            self.keeper.owner.follow_all()
+            if not self.has_started():
+                self.regroup(self.wanted(), set())
             self.count += 1
-            self.running().update(1 / self.count)
+            for part in self.parts:
+                part.count += 1
+                part.update(1 / part.count)
             self._refresh_batch_norm(trainer, pl_module)
 
     def _refresh_batch_norm(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (layers := training_layers(pl_module)):
+        owner, average = self.keeper.owner, self.average() or {}
+        statistics = {name: owner.weights.layers[name] for name in average if name in owner.changes.statistics}
+        if not (layers := [layer for layer in training_layers(pl_module) if layer in statistics.values()]):
             return
-        owner, average = self.keeper.owner, self.running().weights
         batches = training_batches(trainer, int(min(self.batch_norm_batches, trainer.num_training_batches)))
         with (
             owner.shown(),
-            rehearsal(pl_module, RunningStage.TRAINING),
+            owner.rehearsal("train"),
             fresh_statistics(layers),
             torch.compiler.set_stance("force_eager"),
-            torch.set_grad_enabled(not pl_module.automatic_optimization),  # a manual step may take gradients itself
         ):
             for batch_idx, batch in enumerate(batches):
-                for regularizer in self.keeper.regularizers:
-                    regularizer.soften(batch)
                 pl_module.on_train_batch_start(batch, batch_idx)
                 with trainer.precision_plugin.train_step_context():
-                    pl_module.training_step(*step_arguments(pl_module.training_step, batch, batch_idx))
-            statistics = {id(buffer) for layer in layers for buffer in layer.buffers()}
-            names = [name for name in owner.weights.buffer_names if name in average]
-            for name, buffer in zip(names, owner.weights.tensors(names), strict=True):
-                if id(buffer) in statistics:
-                    average[name].copy_(buffer)
+                    self.keeper.step.run_clean(batch, batch_idx)
+            for name, layer in statistics.items():
+                if layer in layers:
+                    average[name].copy_(layer.get_buffer(name.rpartition(".")[2]))
 
-    def awaited(self) -> str | None:
+    def delays_stopping(self) -> str | None:
         return None if self.has_started() else "SWA has started"
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.has_started() and not is_dev_run(trainer):
             warn(trainer, f"The run ended before epoch {self._first_epoch} did, so SWA averaged nothing.")
 
-    def strength(self) -> dict[str, float | Tensor]:
+    def logged(self) -> dict[str, Any]:
         return {"swa_samples": float(self.count)}
 
 

@@ -11,15 +11,18 @@ from annotated_types import Ge, Gt, Le, Lt
 from pydantic import AllowInfNan, ConfigDict, TypeAdapter, ValidationError
 
 from lightning_reg.core.errors import ArgumentError, suggest
+from lightning_reg.core.strength import DECADES, SHARES, Tried, strengths_of
 
-Probability = Annotated[float, Ge(0), Le(1)]
-Fraction = Annotated[float, Ge(0), Lt(1)]
+Probability = Annotated[float, Ge(0), Le(1), SHARES]
+Fraction = Annotated[float, Ge(0), Lt(1), SHARES]
 Share = Annotated[Fraction, Gt(0)]
-Positive = Annotated[float, Gt(0), AllowInfNan(False)]
-NonNegative = Annotated[float, Ge(0), AllowInfNan(False)]
+Positive = Annotated[float, Gt(0), AllowInfNan(False), DECADES]
+NonNegative = Annotated[float, Ge(0), AllowInfNan(False), DECADES]
+LearningRate = Annotated[Positive, Tried("log", (1e-5, 1e-4, 1e-3, 1e-2, 1e-1))]
 Count = Annotated[int, Ge(0)]
 PositiveCount = Annotated[int, Ge(1)]
 AtLeastTwo = Annotated[int, Ge(2)]
+FEW = Tried("linear", (1, 2, 3, 4, 5, 6))  # to annotate a count that is small
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,14 +52,19 @@ def check_argument(function: Callable[..., Any], name: str, value: Any) -> Any:
 
 
 def parameters_of(target: Any) -> dict[str, inspect.Parameter]:
-    """Return a constructor's named parameters, with those that it hands on to its parents through `**`."""
+    """Return a constructor's named parameters, with those that it hands on through `**`, to parents or strengths."""
     found: dict[str, inspect.Parameter] = {}
     constructors = [vars(c)["__init__"] for c in target.__mro__[:-1] if "__init__" in vars(c)]
     for constructor in constructors:
         parameters = list(inspect.signature(constructor).parameters.values())[1:]
         found = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | found
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-            break
+            return found
+    if not constructors:
+        return found
+    for name, strength in strengths_of(target).items():
+        default = inspect.Parameter.empty if strength.default is None else strength.default
+        found.setdefault(name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
     return found
 
 

@@ -20,6 +20,7 @@ from lightning_reg.augment import Compose
 from lightning_reg.core.arguments import AtLeastTwo, Count, Fraction, PositiveCount, Share, checked
 from lightning_reg.core.errors import ArgumentError, InputError, RegularizationWarning
 from lightning_reg.core.formats import FORMAT_VERSION, check_version
+from lightning_reg.core.strength import Levels, levels_of, strengths_of
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import BatchLoader, Stages
 from lightning_reg.data.splits import Index, Rows, make_splits
@@ -125,6 +126,15 @@ class DataModule(LightningDataModule, Generic[E]):
         return len(self.classes or ())
 
     @property
+    def task_name(self) -> str:
+        return "classification" if self.classes else "regression"
+
+    @property
+    def num_outputs(self) -> int:
+        """What a net has to give for each sample."""
+        return self.num_classes or 1
+
+    @property
     def model_args(self) -> dict[str, Any]:
         """The `model_args` that fit a named model to this data."""
         return self.encoder.model_args()
@@ -150,7 +160,7 @@ class DataModule(LightningDataModule, Generic[E]):
 
     def findings(self, module: Any) -> dict[str, Any]:
         """Return what was inferred from the data, for a run's summary."""
-        return {"task": "classification", "classes": self.classes} if self.classes else {"task": "regression"}
+        return {"task": self.task_name} | ({"classes": self.classes} if self.classes else {})
 
     def stages(self, split: str) -> Stages:
         if split not in self._stages:
@@ -181,7 +191,11 @@ class DataModule(LightningDataModule, Generic[E]):
             seed=self._draw_seed(),
             num_workers=0 if split == "clean" else workers,
             trainer=trainer,
+            levels=self._levels() if split == "train" else [],
         )
+
+    def _levels(self) -> list[Levels]:
+        return [levels_of(step) for step in flattened(self.transform) if strengths_of(type(step))]
 
     def train_dataloader(self) -> BatchLoader:
         return self.loader("train")
@@ -219,6 +233,7 @@ class DataModule(LightningDataModule, Generic[E]):
             "classes": self.classes,
             "seed": self._draw_seed(),
             "split_checksum": self._split_checksum(),
+            "strengths": [levels.changes() for levels in self._levels()],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -227,6 +242,9 @@ class DataModule(LightningDataModule, Generic[E]):
             differing = set(state_dict["classes"] or ()) ^ set(self.classes or ())
             raise InputError(f"The checkpoint and the data have different classes: {sorted(differing)[:10]}.")
         self._stored_seed = state_dict["seed"]
+        if len(changes := state_dict.get("strengths", ())) == len(self._levels()):
+            for levels, own in zip(self._levels(), changes, strict=True):
+                levels.redo(own)
         if self.trainer is None or self.trainer.state.fn != "fit":
             if asdict(self.encoder) != state_dict["encoder"]:  # a model is scored on inputs like those it learnt from
                 self._adopt(self.encoder_class(**state_dict["encoder"]))

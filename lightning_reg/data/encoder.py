@@ -25,6 +25,14 @@ class Encoder:
         """Return what a named model has to know about these inputs."""
         raise NotImplementedError
 
+    def answering(self, x: Tensor, outputs: Tensor) -> Tensor:
+        """Return the one row of a net's outputs that answers each input."""
+        return outputs
+
+    def output_names(self) -> list[str] | None:
+        """Return what each output stands for, where that is not a class of the data."""
+        return None
+
     def display(self, x: Tensor) -> Any:
         """Return a batch as a person would look at it: pictures, sentences or rows."""
         raise NotImplementedError

@@ -1,8 +1,9 @@
 """The loader of every DataModule: whole batches, whose draws depend only on where they are in the run."""
 
+import copy
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing import connection
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.core.strength import Levels
 from lightning_reg.data.splits import Rows
 from lightning_reg.functional.devices import to_device
 
@@ -44,6 +46,21 @@ class Stages:
 class _Ticket(NamedTuple):
     rows: Rows
     seeds: list[int]
+    levels: list[Levels] | None = None  # for a worker, whose transforms are copies
+
+
+class _Tickets:
+    """An epoch's tickets. Each takes the transforms' strengths along, as they are when it is handed to a worker."""
+
+    def __init__(self, levels: Sequence[Levels]) -> None:
+        self.planned: list[_Ticket] = []
+        self._levels = list(levels)
+
+    def __len__(self) -> int:
+        return len(self.planned)
+
+    def __iter__(self) -> Iterator[_Ticket]:
+        return (ticket._replace(levels=copy.deepcopy(self._levels)) for ticket in self.planned)
 
 
 @contextmanager
@@ -76,10 +93,12 @@ def _one_thread(worker: int) -> None:
 class _Job:
     """The part of the work that a worker can do."""
 
-    def __init__(self, stages: Stages, augments: bool) -> None:
-        self._load, self._augment = stages.load, stages.augment if augments else None
+    def __init__(self, stages: Stages, augments: bool, levels: Sequence[Levels]) -> None:
+        self._load, self._augment, self._levels = stages.load, stages.augment if augments else None, levels
 
     def __getitem__(self, ticket: _Ticket) -> Any:
+        for own, sent in zip(self._levels, ticket.levels or (), strict=False):
+            vars(own).update(vars(sent))
         try:
             with seeded(ticket.seeds[0]):
                 x = self._load(ticket.rows)
@@ -121,6 +140,7 @@ class BatchLoader:
         seed: int,
         num_workers: int,
         trainer: Trainer | None,
+        levels: Sequence[Levels] = (),
     ) -> None:
         self.dataset, self.batch_size, self.num_workers = rows, batch_size, num_workers
         self._targets, self._stages, self._shuffle, self._seed = targets, stages, shuffle, seed
@@ -131,8 +151,8 @@ class BatchLoader:
         if len(rows) < smallest:
             raise InputError(f"A split of {len(rows)} samples is too small for {self._world} processes.")
         self._ends = batch_ends(len(rows), batch_size * self._world, smallest)
-        self._job = _Job(stages, augments=self._device.type == "cpu")
-        self._tickets: list[_Ticket] = []
+        self._job = _Job(stages, self._device.type == "cpu", levels)
+        self._tickets = _Tickets(levels)
         self._workers: DataLoader[Any] | None = None
         self._epoch = self._passes = 0
         self._resume_at = (-1, 0)
@@ -168,7 +188,7 @@ class BatchLoader:
         self._passes += 1
         start = self._resume_at[1] if self._resume_at[0] == epoch else 0
         self._resume_at = (-1, 0)
-        self._tickets[:] = tickets = self._plan(epoch)[start:]
+        self._tickets.planned = tickets = self._plan(epoch)[start:]
         for ticket, x in zip(tickets, self._loaded(tickets), strict=True):
             if isinstance(x, InputError):
                 raise x

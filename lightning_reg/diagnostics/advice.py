@@ -1,7 +1,6 @@
 """Reading the gap between clean training data and validation data."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -70,8 +69,3 @@ def advise(
     if gap > max(_WIDE_GAP * trivial_error, train_error / 3):
         return Advice("sound", f"{figures}. With {val_count} validation samples, that gap may be chance.")
     return Advice("sound", f"{figures}. The fit is good and the gap is small.")
-
-
-def higher_is_better(metric: str) -> bool:
-    """Judge a figure by the last word of its name."""
-    return re.split(r"[\W_]+", metric.lower())[-1] in ("acc", "accuracy", "auc", "auroc", "f1", "r2")

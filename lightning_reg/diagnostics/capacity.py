@@ -77,8 +77,8 @@ def spectral_bound(module: nn.Module, inputs: Tensor) -> Capacity:
 
 @torch.no_grad()
 def norm_and_sparsity(module: nn.Module) -> tuple[float, float]:
-    """Return the L2 norm of the weights that can be regularised, and the share of them that is exactly zero."""
-    weights = list(select_parameters(module).values())
+    """Return the L2 norm of the weights that train and can be regularised, and their share that is exactly zero."""
+    weights = [weight.detach() for weight in select_parameters(module).values() if weight.requires_grad]
     squares = sum(float(sharding.whole(weight.abs().float().square().sum())) for weight in weights)
     zeros = sum(int(sharding.whole((weight == 0).sum())) for weight in weights)
     return math.sqrt(squares), zeros / max(1, sum(weight.numel() for weight in weights))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lightning_reg.core.errors import InputError
 from lightning_reg.nn.dropout import find_dropout
-from lightning_reg.nn.overrides import Overrides, evaluation_mode
+from lightning_reg.nn.modes import evaluation_mode
+from lightning_reg.nn.overrides import Overrides
 
 
 @dataclass
@@ -45,8 +46,10 @@ def mc_dropout(
         raise InputError("The model has no dropout, so all passes would be the same. Train it with dropout.")
     with evaluation_mode(module), Overrides() as overrides:
         for site in sites:
-            site.layer.training = True
-            overrides.set(*site, rate or site.rate)
+            for layer in site.layers:
+                layer.training = True
+            overrides.callback(site.set, site.rate)
+            site.set(rate or site.rate)
         for layer in module.modules():
             layer.training |= isinstance(layer, nn.TransformerEncoderLayer)  # its fast path skips all dropout
         outputs = ((forward or module)(x).float() for _ in range(samples))

@@ -1,64 +1,30 @@
-"""Mistakes that only show once the module runs: smoothing twice, and dropout ahead of BatchNorm."""
+"""A mistake that only shows once the module runs: dropout ahead of BatchNorm."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
-from lightning_reg.core.errors import InputError, RegularizationWarning
+from lightning_reg.core.errors import RegularizationWarning
+from lightning_reg.engine.run_state import is_compiled
 from lightning_reg.nn.batch_norm import BatchNorm
 from lightning_reg.nn.dropout import Dropout
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return getattr(module, "_compiler_ctx", None) is not None or any(
-        hasattr(layer, "_orig_mod") or layer._compiled_call_impl is not None for layer in module.modules()
-    )
-
-
-def _refuse_second_smoothing(where: str, epsilon: float) -> None:
-    if epsilon:
-        raise InputError(
-            f"Labels would be smoothed twice: by the LabelSmoothing callback, and by {epsilon} in {where}. "
-            "Remove one of the two."
-        )
-
-
-class _LossWatch(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.cross_entropy:
-            _refuse_second_smoothing("F.cross_entropy", kwargs["label_smoothing"])
-        return func(*args, **(kwargs or {}))
 
 
 class FirstStepCheck:
     """Watches one training step. A compiled module is not watched, as that would compile it twice."""
 
-    def __init__(self, module: LightningModule, targets_are_smoothed: bool) -> None:
-        self._module = module
-        self._targets_are_smoothed = targets_are_smoothed
+    def __init__(self, module: LightningModule) -> None:
         self._watching = ExitStack()
         self._dropouts: dict[Any, str] = {}  # by their nodes in the graph of gradients
         self._searched: set[Any] = set()
         self._warned = not module.trainer.is_global_zero
-        for name, layer in module.named_modules() if targets_are_smoothed else ():
-            if isinstance(layer, nn.CrossEntropyLoss):
-                _refuse_second_smoothing(f"the loss {name!r}", layer.label_smoothing)
-            elif type(layer).__module__.startswith("timm.loss"):
-                _refuse_second_smoothing(f"the loss {name!r}", getattr(layer, "smoothing", 0))
-
-    def start(self) -> None:
-        if is_compiled(self._module):
+        if is_compiled(module):
             return
-        if self._targets_are_smoothed:
-            self._watching.enter_context(_LossWatch())
-        for name, layer in self._module.named_modules():
+        for name, layer in module.named_modules():
             if isinstance(layer, Dropout | BatchNorm):
                 self._watching.callback(layer.register_forward_hook(partial(self._on_layer, name)).remove)
 

@@ -1,27 +1,34 @@
-"""The only code that swaps, saves or restores a module's weights."""
+"""The code that swaps, saves and restores a module's weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from lightning_reg.callbacks.base import Regularizer
-from lightning_reg.nn import sharding
-from lightning_reg.nn.weights import ModuleWeights, Weights
+from lightning_reg.core.regularizer import Change, Hooks
+from lightning_reg.engine.changes import Changes
+from lightning_reg.engine.rehearsal import ignore, rehearsal, untraced
+from lightning_reg.nn.modes import unfolded
+from lightning_reg.nn.weights import ModuleWeights, Weights, checksum
 
 
 class WeightOwner:
-    """Moves a module between its live weights, which train, and its evaluated ones, which are scored."""
+    """Moves a module between its live weights, which train, and its evaluated ones, which are scored.
 
-    def __init__(self, module: nn.Module, regularizers: Sequence[Regularizer]) -> None:
+    It reads and writes them as they are in training mode, so that an adapter is not folded into its base.
+    """
+
+    def __init__(self, trainer: Any, module: Any, regularizers: Sequence[Hooks]) -> None:
+        self._trainer, self._module, self._regularizers = trainer, module, regularizers
         self.weights = ModuleWeights(module)
-        self._regularizers = regularizers
+        self.changes = Changes(self.weights)
+        self.watches_writes = any(regularizer.touches_weights for regularizer in regularizers)
         self._live: Weights | None = None  # held only while the module shows other weights
         self._buffers_shown: Weights = {}
-        self._delivered = False
-        self._fingerprint_at_end: list[int] | None = None
+        self._is_unfolded = self._delivered = self._has_looked_after_a_pass = False
+        self.is_as_validated = True  # no layer has been replaced since validation began
+        self._checksums_at_end: dict[str, Any] | None = None
 
     @property
     def source(self) -> str:
@@ -29,39 +36,87 @@ class WeightOwner:
         averager = self._averager()
         return "live" if averager is None else type(averager).__name__
 
-    def show(self) -> None:
+    def trained_ids(self) -> set[int]:
+        self.weights.reshard()
+        return {id(self.weights.registered(name)) for name in self.changes.trained}
+
+    def follow_optimizers(self) -> None:
+        """Take note of parameters that are about to be trained for the first time."""
+        if self.changes.optimizers_differ(self._trainer.optimizers):
+            self.follow_layers()
+
+    def follow_layers(self) -> None:
+        with self._unfolded():
+            self._announce(self.changes.update(self._trainer.optimizers))
+
+    def follow_all(self) -> None:
+        """Take note of every change. Every process must call this together."""
+        with self._unfolded():
+            self.follow_layers()
+            if self.watches_writes:
+                self._announce(self.changes.look_for_writes(self._trainer.world_size))
+
+    def _announce(self, change: Change | None) -> None:
+        if change is None:
+            return
+        self.is_as_validated &= not (change.fresh or change.is_reshaped)
+        for name in change.fresh:
+            for shown in (self._live or {}, self._buffers_shown):
+                shown.pop(name, None)
+        for regularizer in self._regularizers:
+            regularizer.follow(change)
+
+    @contextmanager
+    def _unfolded(self) -> Iterator[None]:
+        if self._is_unfolded or not self.watches_writes:
+            yield
+            return
+        self._is_unfolded = True
+        try:
+            with unfolded(self._module):
+                yield
+        finally:
+            self._is_unfolded = False
+
+    def _swapped_names(self) -> set[str]:
+        return (self.changes.trained.keys() | self.changes.statistics.keys()) & self.weights.layers.keys()
+
+    def _show(self) -> None:
         """Put the evaluated weights into the module. Calling it again changes nothing."""
         if self._live is not None or self._delivered or not self._differs_from_live():
             return
-        self._live = self.weights.copy()
-        if averager := self._averager():
-            self.weights.write(averager.average() or {})
-        with torch.no_grad():
+        with self._unfolded(), torch.no_grad():
+            self._live = self.weights.copy(self._swapped_names())
+            if averager := self._averager():
+                self.weights.write(averager.average() or {})
             for regularizer in self._regularizers:
                 regularizer.refine(self._live)
 
     def hide(self) -> None:
         """Put the live weights back. Calling it again changes nothing."""
         if self._live is not None and not self._delivered:
-            self.weights.write(self._live)
-            self._live = None
+            with self._unfolded():
+                if self._checksums_at_end is None:
+                    self.follow_layers()
+                self._keep_written_statistics()
+                self.weights.write(self._live)
+            self._live, self._buffers_shown = None, {}
 
     def begin_validation(self) -> None:
-        self.end_validation()
-        self.show()
+        with self._unfolded():
+            self.hide()
+            self.follow_all()
+            self._show()
+        self.is_as_validated = True
         if self._live is not None:
-            self._buffers_shown = self.weights.copy_buffers()
+            self._buffers_shown = self.weights.copy(self.changes.statistics)
 
-    def end_validation(self) -> None:
-        """Hide, but keep what validation wrote into buffers, such as a tuned threshold."""
-        if self._buffers_shown:
-            self._keep_written_buffers()
-            self._buffers_shown = {}
-        self.hide()
-
-    def _keep_written_buffers(self) -> None:
-        for name, buffer in zip(self._buffers_shown, self.weights.tensors(self._buffers_shown), strict=True):
-            if self._live is not None and not torch.equal(buffer, self._buffers_shown[name]):
+    def _keep_written_statistics(self) -> None:
+        """Some modules compute them anew for validation. Other buffers are not swapped, so they stay anyway."""
+        for name, shown in self._buffers_shown.items():
+            if self._live is None or name not in self.weights.layers:
+                continue
+            if not torch.equal(buffer := self.weights.tensors([name])[0], shown):
                 self._live[name] = buffer.clone()
                 for average in filter(None, (regularizer.average() for regularizer in self._regularizers)):
                     average.get(name, self._live[name]).copy_(buffer)
@@ -69,78 +124,120 @@ class WeightOwner:
     @contextmanager
     def shown(self) -> Iterator[None]:
         was_hidden = self._live is None
-        self.show()
+        self._show()
         try:
             yield
         finally:
             if was_hidden:
                 self.hide()
 
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """As `shown`, at any moment: also in one process alone, and between a forward pass and its backward pass."""
+        if self._live is None and self._differs_from_live():
+            self.follow_layers()
+        swapped = tuple(self.weights.tensors(self._swapped_names()))
+        with torch.autograd._unsafe_preserve_version_counter(swapped), self.shown():
+            yield
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Have the module hold what a checkpoint is to hold."""
+        if self._checksums_at_end is None and not self._delivered:
+            with self._unfolded():
+                self.follow_all()
+                with self.shown():
+                    yield
+        elif self._is_current():
+            with self.shown():
+                yield
+        else:
+            yield
+
     def snapshot(self) -> Weights:
-        """Return a copy of the evaluated weights on the CPU."""
-        with self.shown():
-            return self.weights.copy("cpu")
+        """Return a copy, on the CPU, of the evaluated weights that change."""
+        with self.saving():
+            return self.weights.copy(self.changes.changing, "cpu")
+
+    def _changing_buffers(self) -> set[int]:
+        return {id(self.weights.registered(name)) for name in self.changes.changing & self.weights.buffer_names}
+
+    @contextmanager
+    def untraced(self) -> Iterator[None]:
+        """Let a further pass run inside a training step. A teacher that it updates by hand is put back."""
+        if not self._has_looked_after_a_pass:
+            self._has_looked_after_a_pass = True
+            self.follow_all()
+        by_hand = self.weights.copy(self.changes.changing - self.changes.trained.keys() - self.weights.buffer_names)
+        try:
+            with untraced(self._module, self._changing_buffers()):
+                yield
+        finally:
+            with torch.autograd._unsafe_preserve_version_counter(tuple(self.weights.tensors(by_hand))):
+                self.weights.write(by_hand)
+
+    @contextmanager
+    def rehearsal(self, stage: str, log: Any = ignore) -> Iterator[None]:
+        """Let the module's steps run outside Lightning's loops. Weights that they change by hand are put back."""
+        with self._unfolded():
+            before = self.weights.copy(self.changes.changing - self.weights.buffer_names)
+        try:
+            with rehearsal(self._module, self._changing_buffers(), stage, log):
+                yield
+        finally:
+            with self._unfolded():
+                self.weights.write(before)
 
     def share_buffers(self) -> None:
         """Give every process the first one's evaluated buffers, which are the ones that a checkpoint holds."""
+        self.follow_layers()
         averager = self._averager()
         averaged = (averager and averager.average()) or {}
-        names = self.weights.buffer_names
+        names = sorted(self.weights.buffer_names)
         for name, buffer in zip(names, self.weights.tensors(names), strict=True):
             torch.distributed.broadcast(buffer, src=0)
             if name in averaged:
                 torch.distributed.broadcast(averaged[name], src=0)
 
-    def deliver(self, best: Weights | None) -> None:
+    def deliver(self, restorer: Hooks | None) -> None:
         """Leave the best weights in the module for good, or else the evaluated ones."""
         if self._delivered:
             return
-        self.hide()
-        if best is not None or self._differs_from_live():
-            live = self.weights.copy("cpu")  # for a checkpoint that is saved after the fit, and then resumed
-            if best is None:
-                self.show()
-            else:
-                self.weights.write(best)
-            self._live = live
+        with self._unfolded():
+            self.hide()
+            self.follow_all()
+            best = restorer.best_weights() if restorer else None
+            if best is not None or self._differs_from_live():
+                # For a checkpoint that is saved after the fit, and then resumed.
+                live = self.weights.copy((self.changes.changing | set(best or ())) & self.weights.layers.keys(), "cpu")
+                if best is None:
+                    self._show()
+                else:
+                    self.weights.write(best)
+                self._live = live
         self._delivered = True
 
     def end(self) -> None:
         """The fit is over. What is held here describes the module only until someone changes it."""
-        if self._live is not None or self._differs_from_live():
-            self._fingerprint_at_end = self.weights.fingerprint()
+        self._checksums_at_end = self._checksums() if self._live is not None or self._differs_from_live() else {}
+        self.changes.release()
+
+    def _checksums(self) -> dict[str, Any]:
+        self.weights.scan()
+        names = self.changes.changing & self.weights.layers.keys()
+        return {name: checksum(self.weights.registered(name)) for name in names}
 
     def _is_current(self) -> bool:
-        return self._fingerprint_at_end is None or self._fingerprint_at_end == self.weights.fingerprint()
-
-    def evaluated_state_dict(self, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Return what `state_dict` gives for the evaluated weights."""
-        if self._delivered or not self._differs_from_live() or not self._is_current():
-            return state_dict()
-        self._keep_written_buffers()
-        with self.shown():
-            state = state_dict()
-            copies: dict[tuple[Any, ...], Tensor] = {}
-            for key, value in state.items():
-                if isinstance(value, Tensor):  # it shares the module's memory, which is about to change back
-                    part = sharding.local(value)
-                    identity = (part.data_ptr(), value.shape, value.stride(), value.dtype)
-                    if identity not in copies:  # tied weights stay one tensor
-                        copies[identity] = value.clone() if sharding.is_sharded(value) else value.to("cpu", copy=True)
-                    state[key] = copies[identity]
-            return state
+        return not self._checksums_at_end or self._checksums_at_end == self._checksums()
 
     def live_for_checkpoint(self) -> Weights | None:
-        """Return the live weights, unless they are the ones in the checkpoint's `state_dict`."""
-        if not self._is_current():
+        """Return the live weights, unless they are the ones in the module. Call it while `saving`."""
+        if self._live is None or (self._delivered and not self._is_current()):
             return None
-        if self._live is not None:
-            return self.weights.gather(self._live)
-        if self._delivered or not self._differs_from_live():
-            return None
-        return self.weights.gather(self.weights.copy("cpu"))
+        names = sorted((self.changes.changing - self._live.keys()) & self.weights.layers.keys())
+        return self.weights.gather(dict(zip(names, self.weights.tensors(names), strict=True)) | self._live)
 
-    def _averager(self) -> Regularizer | None:
+    def _averager(self) -> Hooks | None:
         return next((r for r in reversed(self._regularizers) if r.average() is not None), None)
 
     def _differs_from_live(self) -> bool:

@@ -1,26 +1,31 @@
 """Running a module's steps for our own purposes, and leaving no trace of it."""
 
 import copy
+import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.trainer.states import RunningStage
+import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
 
+from lightning_reg.engine import internals
+from lightning_reg.engine.packages import classes, package_of
 from lightning_reg.engine.randomness import borrowed_randomness
 from lightning_reg.nn.overrides import Overrides
 
-# Large or shared things, which a step uses and does not add to.
-_LEFT_ALONE = (nn.Module, nn.Parameter, Optimizer, Dataset, DataLoader, Trainer, LightningDataModule)
 _DEEPEST, _LONGEST = 4, 1000
+# A larger buffer is taken for a table that is only read, unless it has been seen to change.
+_SMALL_BUFFER = 2**16
 _LIGHTNINGS_OWN = frozenset(vars(LightningModule()))
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_PLAIN = (int, float, str, type(None))
 
 
 def ignore(*args: Any, **kwargs: Any) -> None:
@@ -28,54 +33,104 @@ def ignore(*args: Any, **kwargs: Any) -> None:
 
 
 @contextmanager
-def rehearsal(pl_module: LightningModule, stage: RunningStage, log: Callable[..., None] = ignore) -> Iterator[None]:
-    """Give the module stand-ins for its metrics, meters, lists and counters, and optimizers that do not step.
+def untraced(pl_module: Any, changing: set[int], log: Callable[..., None] = ignore) -> Iterator[None]:
+    """Give the module stand-ins for its buffers, metrics, meters, lists, counters and loggers. Gradients flow.
 
-    Parameters and buffers are the caller's to look after.
+    Args:
+        changing: The ids of large buffers that a pass may write to.
+    """
+    with Overrides() as overrides:
+        for layer in pl_module.modules():
+            overrides.callback(_put_back, vars(layer), dict(vars(layer)))
+            if layer._buffers:
+                overrides.callback(_put_back, layer._buffers, dict(layer._buffers))
+                _shield(layer._buffers, changing)
+            if isinstance(layer, Metric):
+                vars(layer).update({name: _copy_of_state(value) for name, value in layer.metric_state.items()})
+            elif layer is not pl_module and not type(layer).__module__.startswith("torch."):
+                own = {name: value for name, value in vars(layer).items() if name not in _TORCHS_OWN}
+                vars(layer).update({n: copy.copy(v) for n, v in own.items() if type(v) in (list, deque, dict)})
+        own = {name: value for name, value in vars(pl_module).items() if name not in _LIGHTNINGS_OWN}
+        vars(pl_module).update({name: _stand_in(value, _DEEPEST) for name, value in own.items()}, log=log)
+        for callback in pl_module.trainer.callbacks:
+            overrides.set(callback, "log", ignore)
+        internals.mute_loggers(pl_module.trainer, overrides)
+        yield
+
+
+@contextmanager
+def rehearsal(pl_module: Any, changing: set[int], stage: str, log: Callable[..., None] = ignore) -> Iterator[None]:
+    """As `untraced`, with fresh metrics, random draws that are given back, and optimizers that do not step.
+
+    Args:
+        stage: "train" or "validate", as the Trainer will say.
     """
     trainer = pl_module.trainer
-    attributes = dict(vars(pl_module))
-    with borrowed_randomness(pl_module.device), Overrides() as overrides:
-        overrides.set(trainer.state, "stage", stage)
-        for metric in (layer for layer in pl_module.modules() if isinstance(layer, Metric)):
-            for name in (*metric.metric_state, "_update_count", "_computed", "_forward_cache"):
-                overrides.set(metric, name, copy.copy(getattr(metric, name)))
-            metric.reset()
-        for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
+    with borrowed_randomness(pl_module.device), untraced(pl_module, changing, log), Overrides() as overrides:
+        overrides.set(trainer.state, "stage", package_of(trainer).trainer.states.RunningStage(stage))
+        for layer in pl_module.modules():
+            if isinstance(layer, Metric):
+                layer.reset()
+        for optimizer in (*trainer.optimizers, *internals.wrapped_optimizers(trainer)):
             overrides.set(optimizer, "step", _only_the_closure)
         for config in trainer.lr_scheduler_configs:
             overrides.set(config.scheduler, "step", ignore)
         for weight in pl_module.parameters():
-            overrides.callback(setattr, weight, "grad", weight.grad)
+            overrides.callback(_put_back_gradient, weight, weight.grad, weight.requires_grad)
             weight.grad = None
-        stand_ins = {
-            name: _stand_in(value, _DEEPEST) for name, value in attributes.items() if name not in _LIGHTNINGS_OWN
-        }
-        vars(pl_module).update(stand_ins, log=log, manual_backward=ignore, clip_gradients=ignore)
-        try:
-            yield
-        finally:
-            vars(pl_module).clear()
-            vars(pl_module).update(attributes)
+        vars(pl_module).update(manual_backward=ignore, clip_gradients=ignore)
+        yield
+
+
+def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(before)
+
+
+def _put_back_gradient(weight: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
+    weight.grad = gradient
+    if weight.requires_grad != requires_grad:  # a step that toggles its optimizers was cut short
+        weight.requires_grad = requires_grad
+
+
+def _shield(buffers: dict[str, Any], changing: set[int]) -> None:
+    for name, buffer in buffers.items():
+        if type(buffer) is Tensor and (buffer.numel() <= _SMALL_BUFFER or id(buffer) in changing):
+            buffers[name] = buffer.clone()
+
+
+def _copy_of_state(state: Any) -> Any:
+    return state.clone() if isinstance(state, Tensor) else copy.copy(state)
 
 
 def _only_the_closure(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
     return closure and closure()
 
 
+def _is_left_alone(value: Any) -> bool:
+    """Large or shared things, which a step uses and does not add to."""
+    shared = (nn.Module, nn.Parameter, Optimizer, Dataset, DataLoader, *classes("Trainer", "LightningDataModule"))
+    return isinstance(value, shared) or (callable(value) and not hasattr(value, "update"))
+
+
 def _stand_in(value: Any, depth: int) -> Any:
+    if isinstance(value, _PLAIN):
+        return value
     if isinstance(value, Metric | MetricCollection):
         return value.clone()
-    if isinstance(value, _LEFT_ALONE) or (callable(value) and not hasattr(value, "update")) or not depth:
+    if not depth or _is_left_alone(value):
         return value
     if isinstance(value, Tensor):
         return value.detach().clone()
     if isinstance(value, np.ndarray | set):
         return value.copy()
+    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        return copy.deepcopy(value)
     if isinstance(value, list | deque | dict):
         twin: Any = copy.copy(value)
-        for key in (list(value) if isinstance(value, dict) else range(len(value))) if len(value) <= _LONGEST else ():
-            twin[key] = _stand_in(value[key], depth - 1)
+        if len(value) <= _LONGEST:
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                twin[key] = _stand_in(value[key], depth - 1)
         return twin
     if type(value) is tuple:
         return tuple(_stand_in(item, depth - 1) for item in value)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.core.task import Target
 
 IGNORE_INDEX = -100  # torch's own label for "leave this one out"
 
@@ -35,14 +36,18 @@ def soft_targets(targets: Tensor, num_classes: int) -> Tensor:
     return rows.scatter_(1, labels, counted.to(rows.dtype))
 
 
+def mixed_probabilities(target: Target, num_classes: int) -> Tensor:
+    """Return `soft_targets` of a target, mixed but not yet smoothed."""
+    own = soft_targets(target.labels, num_classes)
+    if target.partners is None or target.shares is None:
+        return own
+    shares = target.shares if target.labels.is_floating_point() else target.shares.unsqueeze(1)
+    return own.lerp(soft_targets(target.partners, num_classes), shares.to(own))
+
+
 def smooth(probabilities: Tensor, epsilon: float) -> Tensor:
     """Return `(1 − ε)y + ε/K`. Each row keeps its total, so ignored rows stay zero."""
     return torch.lerp(probabilities, probabilities.mean(dim=1, keepdim=True), epsilon)
-
-
-def unsmooth(probabilities: Tensor, epsilon: float) -> Tensor:
-    """Undo `smooth`."""
-    return smooth(probabilities, epsilon / (epsilon - 1))
 
 
 def hard_labels(targets: Tensor) -> Tensor:

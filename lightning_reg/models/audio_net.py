@@ -1,8 +1,10 @@
 """A small net for spectrograms."""
 
+from typing import Annotated
+
 from torch import Tensor, nn
 
-from lightning_reg.core.arguments import Fraction, PositiveCount, checked
+from lightning_reg.core.arguments import FEW, Fraction, PositiveCount, checked
 
 
 class _Block(nn.Module):
@@ -26,7 +28,7 @@ class AudioNet(nn.Module):
         num_outputs: PositiveCount,
         n_mels: PositiveCount = 40,
         width: PositiveCount = 128,
-        depth: PositiveCount = 4,
+        depth: Annotated[PositiveCount, FEW] = 4,
         dropout: Fraction = 0.0,
     ) -> None:
         super().__init__()

@@ -2,11 +2,12 @@
 
 import math
 from itertools import pairwise
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
-from lightning_reg.core.arguments import Fraction, PositiveCount, checked
+from lightning_reg.core.arguments import FEW, Fraction, PositiveCount, checked
 
 
 class Linear(nn.Linear):
@@ -19,7 +20,9 @@ class Linear(nn.Linear):
     gains_from_bf16 = False
 
     @checked
-    def __init__(self, num_outputs: PositiveCount, num_features: PositiveCount, degree: PositiveCount = 1) -> None:
+    def __init__(
+        self, num_outputs: PositiveCount, num_features: PositiveCount, degree: Annotated[PositiveCount, FEW] = 1
+    ) -> None:
         super().__init__(num_features * degree, num_outputs)
         self.degree, self.is_linear = degree, degree == 1
         nn.init.zeros_(self.weight)

@@ -1,9 +1,11 @@
 """A small Transformer for next-token prediction."""
 
+from typing import Annotated
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_reg.core.arguments import Count, Fraction, NonNegative, PositiveCount, checked
+from lightning_reg.core.arguments import FEW, Count, Fraction, NonNegative, PositiveCount, checked
 from lightning_reg.core.errors import ArgumentError
 from lightning_reg.nn.experts import MixtureOfExperts, feed_forward
 from lightning_reg.nn.tying import tie_weights
@@ -48,12 +50,12 @@ class Transformer(nn.Module):
         max_length: PositiveCount = 128,
         pad_id: Count = 0,
         width: PositiveCount = 128,
-        depth: PositiveCount = 3,
+        depth: Annotated[PositiveCount, FEW] = 3,
         heads: PositiveCount = 4,
         dropout: Fraction = 0.0,
         tied: bool = True,
         num_experts: Count = 0,
-        top_k: PositiveCount = 2,
+        top_k: Annotated[PositiveCount, FEW] = 2,
         balance: NonNegative = 0.01,
     ) -> None:
         super().__init__()

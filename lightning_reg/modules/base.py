@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -11,28 +11,30 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DistributedSampler
-from torchmetrics import Metric
 
-from lightning_reg.core.arguments import Fraction, NonNegative, Positive, Probability, checked
+from lightning_reg.core.arguments import Fraction, LearningRate, NonNegative, Probability, checked
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.core.formats import CHECKPOINT_KEY, FORMAT_VERSION, check_version
+from lightning_reg.core.regularizer import Hooks
+from lightning_reg.core.strength import Tried
+from lightning_reg.core.task import Task, TaskModule
+from lightning_reg.engine import internals
+from lightning_reg.engine.run_state import callbacks_of
 from lightning_reg.functional.schedules import warmup_cosine
 from lightning_reg.models.create import create_model
-from lightning_reg.modules.metrics import Mean
 from lightning_reg.nn import sharding
 from lightning_reg.nn.dropout import find_dropout
 from lightning_reg.nn.experts import balance_loss, expert_layers
-from lightning_reg.nn.overrides import evaluation_mode
+from lightning_reg.nn.modes import evaluation_mode
 from lightning_reg.nn.selection import Patterns
 from lightning_reg.optim import hardware
 from lightning_reg.optim.create import OptimizerName, create_optimizer, parameter_groups
 from lightning_reg.optim.groups import Groups
+from lightning_reg.tasks.labels import reach
 
-Metrics = dict[str, Metric]
 
-
-class LitModule(LightningModule):
-    """The arguments that every one of our modules takes.
+class LitModule(TaskModule, LightningModule):
+    """A net, a task and an optimizer. These are the arguments that every one of our modules takes.
 
     Args:
         model: A bundled net's or a timm model's name, or any `nn.Module`.
@@ -52,6 +54,8 @@ class LitModule(LightningModule):
         compile: Whether to use `torch.compile`.
     """
 
+    task_class: ClassVar[type[Task]]
+
     @checked
     def __init__(
         self,
@@ -61,9 +65,9 @@ class LitModule(LightningModule):
         *,
         model_args: dict[str, Any] | None = None,
         optimizer: OptimizerName = "adamw",
-        lr: Positive = 1e-3,
+        lr: LearningRate = 1e-3,
         backbone_lr_share: Probability = 1.0,
-        momentum: Fraction = 0.9,
+        momentum: Annotated[Fraction, Tried("window", (0.5, 0.9, 0.99))] = 0.9,
         schedule: Literal["cosine", "constant"] = "cosine",
         warmup: Fraction = 0.05,
         weight_decay: NonNegative = 0.05,
@@ -111,71 +115,49 @@ class LitModule(LightningModule):
             "bf16": bf16, "channels_last": channels_last, "input_statistics": input_statistics,
         }  # fmt: skip
 
-    @property
-    def _callbacks(self) -> list[Any]:
-        return self.trainer.callbacks  # type: ignore[attr-defined]
-
-    @property
-    def _smoothed_by_callback(self) -> float:
-        return sum(getattr(callback, "target_smoothing", 0.0) for callback in self._callbacks)
-
-    @property
-    def _training_targets(self) -> Any:
-        """Those of one of our DataModules, or None."""
-        return getattr(self.trainer.datamodule, "training_targets", None)  # type: ignore[attr-defined]
-
     def _finish_init(self, **settings: Any) -> None:
         self.save_hyperparameters(self._settings | settings)
-        self.val_metrics = nn.ModuleDict(self._all_metrics())
-        self.test_metrics = nn.ModuleDict(self._all_metrics(for_test=True))
-
-    def _training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _metrics(self) -> Metrics:
-        raise NotImplementedError
-
-    def _update(self, metrics: Any, outputs: Tensor, targets: Tensor) -> None:
-        """Add a batch to the metrics, "loss" among them."""
-        raise NotImplementedError
-
-    def _all_metrics(self, for_test: bool = False) -> Metrics:
-        metrics = {"loss": Mean(), **self._metrics()}
-        # That one would choose its temperature on the test split.
-        return {name: metric for name, metric in metrics.items() if not (for_test and name == "loss_calibrated")}
+        self.task = self.task_class(self.hparams)
+        self.val_metrics = nn.ModuleDict(self.task.metrics(for_test=False))
+        self.test_metrics = nn.ModuleDict(self.task.metrics(for_test=True))
+        self._smooths_itself = True
 
     def forward(self, x: Tensor) -> Tensor:
         compiled = vars(self).get("_compiled")
-        return (self.model if compiled is None else compiled)(x)
+        return self.task.in_units((self.model if compiled is None else compiled)(x))
 
     def calibrated(self, outputs: Tensor) -> Tensor:
         """Return the outputs as they are tested and predicted. Validation scores them as they are."""
-        return outputs
+        return self.task.calibrated(outputs)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         x, y = batch
+        if self._autocast is None and x.shape[2:] != self._tried_sides:
+            self._try_bf16(x)
         with self._training_precision():
             outputs = self(x)
-        loss = self._training_loss(outputs, y)
-        if self._trainer is not None:
-            self.log("train_loss", loss, on_step=False, on_epoch=True, prog_bar=True, batch_size=len(y), sync_dist=True)
-            if self.trainer._logger_connector.should_update_logs:
+        target = reach(y, outputs)
+        self._smooths_itself = target.smoothing is None
+        loss = self.task.loss(outputs, target)
+        if trainer := internals.trainer_of(self):
+            self.log("train_loss", loss, on_step=False, on_epoch=True, prog_bar=True, batch_size=len(x), sync_dist=True)
+            if internals.is_logging_step(trainer):
                 self.log("train_loss_step", loss)
         return loss + balance_loss(*self._experts) if self._experts else loss
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._autocast is None and batch[0].shape[2:] != self._tried_sides:
-            self._tried_sides = batch[0].shape[2:]
-            self._autocast = hardware.is_right_in_bf16(self, batch[0]) or None
-            if self._autocast and self.hparams["bf16"] is None:
-                rank_zero_info("Training in bfloat16, which this device does natively. `bf16=False` turns that off.")
+    @torch.compiler.disable
+    def _try_bf16(self, x: Tensor) -> None:
+        self._tried_sides = x.shape[2:]
+        self._autocast = hardware.is_right_in_bf16(self, x) or None
+        if self._autocast and self.hparams["bf16"] is None:
+            rank_zero_info("Training in bfloat16, which this device does natively. `bf16=False` turns that off.")
 
     def _training_precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._autocast else nullcontext()
 
     def on_train_epoch_end(self) -> None:
         self.log("lr", float(self.trainer.optimizers[0].param_groups[0]["lr"]), sync_dist=True)
-        for name in ("weight_decay",) if self._smoothed_by_callback else ("weight_decay", "label_smoothing"):
+        for name in ("weight_decay", "label_smoothing") if self._smooths_itself else ("weight_decay",):
             if self.hparams.get(name):
                 self.log(f"reg/{name}", self.hparams[name], sync_dist=True)
 
@@ -192,7 +174,7 @@ class LitModule(LightningModule):
         metrics = self.val_metrics if split == "val" else self.test_metrics
         count = len(targets) - _repeats(loader, batch_idx)
         if count:
-            self._update(metrics, outputs[:count].float(), targets[:count])
+            self.task.update(metrics, outputs[:count].float(), targets[:count])
         for name, metric in metrics.items():
             self.log(f"{split}_{name}", metric, prog_bar=name in ("loss", "acc", "rmse"))  # type: ignore[arg-type]
 
@@ -210,20 +192,28 @@ class LitModule(LightningModule):
         self, pairs: Iterable[tuple[Tensor, Tensor]], across_processes: bool = False, for_test: bool = False
     ) -> dict[str, float]:
         """Return the loss and the metrics of pairs from `outputs`."""
-        metrics = {name: metric.to(self.device) for name, metric in self._all_metrics(for_test).items()}
+        metrics = {name: metric.to(self.device) for name, metric in self.task.metrics(for_test).items()}
         for metric in metrics.values():
             metric._to_sync = metric.sync_on_compute = across_processes
         for outputs, targets in pairs:
-            self._update(metrics, outputs, targets)
+            self.task.update(metrics, outputs, targets)
         return {name: float(metric.compute()) for name, metric in metrics.items()}
 
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.task.prepare(self._training_targets())
+
+    def _training_targets(self) -> Any:
+        """Return those of one of our DataModules, or None."""
+        return getattr(self.trainer.datamodule, "training_targets", None)  # type: ignore[attr-defined]
+
     def configure_model(self) -> None:
-        if self._trainer is not None and self.device_mesh is not None:
+        if internals.trainer_of(self) is not None and self.device_mesh is not None:
             sharding.shard(self.model, self.device_mesh["data_parallel"])
 
     def _groups(self) -> Groups:
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
-        trainer = self._trainer
+        trainer = internals.trainer_of(self)
         clips = (
             trainer is not None and trainer.gradient_clip_val and isinstance(trainer.precision_plugin, MixedPrecision)
         )
@@ -242,6 +232,7 @@ class LitModule(LightningModule):
 
     def on_train_start(self) -> None:
         trainer = self.trainer
+        self.task.begin(self._training_targets())
         wanted = self.hparams["bf16"] or (self._wants_bf16 and hardware.has_native_bf16(self.device))
         self._autocast = None if wanted and trainer.precision == "32-true" else False
         self._tried_sides = None
@@ -265,15 +256,17 @@ class LitModule(LightningModule):
         return warmup_cosine(step, self._total_steps, self.hparams["warmup"])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        ours = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("lightning_reg."))
+        ours = next(kind.__name__ for kind in reversed(type(self).__mro__) if "task_class" in vars(kind))
         rates = {name: site.rate for name, site in find_dropout(self).items()}
-        for callback in self._callbacks:
-            rates |= getattr(callback, "dropout_rates", {})
+        for regularizer in callbacks_of(self.trainer, Hooks):
+            rates |= regularizer.dropout_rates()
         checkpoint.setdefault(CHECKPOINT_KEY, {}).update(format_version=FORMAT_VERSION, module=ours, dropout=rates)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if CHECKPOINT_KEY in checkpoint:
             check_version(checkpoint[CHECKPOINT_KEY], "The checkpoint")
+        if internals.trainer_of(self) is not None:  # without one, the constructor has been given the settings
+            self.task.adopt(checkpoint.get("hyper_parameters", {}))
 
 
 def _repeats(loader: Any, batch_idx: int) -> int:

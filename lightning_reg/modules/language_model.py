@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from lightning_reg.core.arguments import AtLeastTwo, Fraction, checked
-from lightning_reg.functional.targets import IGNORE_INDEX
-from lightning_reg.modules.base import LitModule, Metrics
-from lightning_reg.modules.metrics import Mean, Perplexity
+from lightning_reg.modules.base import LitModule
+from lightning_reg.tasks.language_modelling import LanguageModelling
 
 
 class LitLanguageModel(LitModule):
@@ -22,6 +20,8 @@ class LitLanguageModel(LitModule):
         **shared: The arguments of `LitModule`.
     """
 
+    task_class = LanguageModelling
+
     @checked
     def __init__(
         self,
@@ -34,20 +34,3 @@ class LitLanguageModel(LitModule):
     ) -> None:
         super().__init__(model, vocab_size, pretrained, **shared)
         self._finish_init(vocab_size=vocab_size, label_smoothing=label_smoothing)
-
-    def _training_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return _token_loss(outputs, targets, self.hparams["label_smoothing"])
-
-    def _metrics(self) -> Metrics:
-        return {"perplexity": Perplexity(), "token_acc": Mean()}
-
-    def _update(self, metrics: Any, outputs: Tensor, targets: Tensor) -> None:
-        tokens = (targets != IGNORE_INDEX).sum()
-        loss = _token_loss(outputs, targets)
-        metrics["loss"].update(loss, tokens)
-        metrics["perplexity"].update(loss, tokens)
-        metrics["token_acc"].update((outputs.argmax(dim=-1) == targets).sum() / tokens, tokens)
-
-
-def _token_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), label_smoothing=smoothing)

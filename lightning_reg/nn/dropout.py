@@ -1,32 +1,92 @@
-"""Finding every place where a module keeps a dropout rate."""
+"""Finding every place where a module keeps a dropout rate, and making it act."""
 
-from typing import NamedTuple
+import functools
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
+from lightning_reg.nn.batch_norm import BatchNorm
 from lightning_reg.nn.weights import plain_name
 
 Dropout = nn.modules.dropout._DropoutNd
 
+# As in attention_dropout, dropout_p, attn_drop and resid_pdrop. Dropping whole layers or paths is something else.
+_RATE = re.compile(r"(\w+_)?p?drop(out)?(_(p|prob|rate|ratio))?|\w+_dropout_\w+|dropout_\w+")
+_NO_RATE = re.compile(r"path|layer_?drop|block|connect|^drop_prob$")
+_RATES_OF_DROPOUT_LAYERS = ("p", "drop_prob", "rate")
 
-class DropoutSite(NamedTuple):
-    layer: nn.Module
+
+@dataclass(eq=False)
+class DropoutSite:
+    """A rate, and the layers whose mode decides whether it acts."""
+
+    holder: Any  # a layer, or its configuration
     attribute: str
+    layers: tuple[nn.Module, ...]
 
     @property
     def rate(self) -> float:
-        return getattr(self.layer, self.attribute)
+        return getattr(self.holder, self.attribute)
+
+    def set(self, rate: float) -> None:
+        vars(self.holder)[self.attribute] = rate  # `setattr` on a module is slow enough to show
 
 
 def find_dropout(module: nn.Module) -> dict[str, DropoutSite]:
-    """Return the rates of dropout layers, of attention, between recurrent layers, and timm's `drop_rate`."""
+    """Return the rates of dropout layers, and those that layers keep as numbers, by name."""
     sites = {}
+    parents = {child: layer for layer in module.modules() for child in layer.children()}
     for name, layer in module.named_modules():
         name = plain_name(name)
-        if isinstance(layer, Dropout):
-            sites[name] = DropoutSite(layer, "p")
-        elif isinstance(layer, nn.MultiheadAttention) or (isinstance(layer, nn.RNNBase) and layer.num_layers > 1):
-            sites[name] = DropoutSite(layer, "dropout")
-        elif isinstance(vars(layer).get("drop_rate"), int | float):
-            sites[f"{name}.drop_rate".lstrip(".")] = DropoutSite(layer, "drop_rate")
+        if attribute := _rate_of_a_dropout_layer(layer):
+            # Fused attention reads the rate of its dropout layer, and asks for its own mode.
+            parent = parents.get(layer)
+            asks = parent is not None and not isinstance(parent, BatchNorm) and "p" in _names_read_by(parent)
+            sites[name] = DropoutSite(layer, attribute, (layer, parent) if parent is not None and asks else (layer,))
+        elif isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+            if getattr(layer, "num_layers", 2) > 1:
+                sites[name] = DropoutSite(layer, "dropout", (layer,))
+        else:
+            for holder, attribute in _rates_kept_as_numbers(layer):
+                sites[f"{name}.{attribute}".lstrip(".")] = DropoutSite(holder, attribute, (layer,))
     return sites
+
+
+def _is_rate(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 1
+
+
+def _rate_of_a_dropout_layer(layer: nn.Module) -> str | None:
+    if isinstance(layer, Dropout):
+        return "p"
+    if "Dropout" in type(layer).__name__ and "Patch" not in type(layer).__name__:
+        return next((name for name in _RATES_OF_DROPOUT_LAYERS if _is_rate(vars(layer).get(name))), None)
+    return None
+
+
+def _rates_kept_as_numbers(layer: nn.Module) -> list[tuple[Any, str]]:
+    read = _names_read_by(layer)
+    names = sorted(name for name in read | {"drop_rate"} if _RATE.fullmatch(name) and not _NO_RATE.search(name))
+    config = vars(layer).get("config") if "config" in read else None
+    found = []
+    for name in names:
+        holder = layer if hasattr(layer, name) else config
+        if _is_rate(getattr(holder, "__dict__", {}).get(name)):
+            found.append((holder, name))
+    return found
+
+
+def _names_read_by(layer: Any) -> frozenset[str]:
+    """Return the attributes that a layer's methods use. A number that only its constructor uses no longer acts."""
+    return _names_in_methods(layer.__class__)
+
+
+@functools.cache
+def _names_in_methods(kind: type) -> frozenset[str]:
+    classes = (parent for parent in kind.__mro__ if not parent.__module__.startswith("torch.nn"))
+    methods = (value for parent in classes for name, value in vars(parent).items() if name != "__init__")
+    codes = (inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method))
+    return frozenset(name for code in codes for name in code.co_names)

@@ -1,10 +1,7 @@
 """Changing a user's objects for a while, and putting them back exactly."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-
-from torch import nn
 
 
 class Overrides:
@@ -38,15 +35,3 @@ def _restore(owner: Any, name: str, own: bool, before: Any) -> None:
         delattr(owner, name)
     if own:
         setattr(owner, name, before)
-
-
-@contextmanager
-def evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode, then give each layer the mode it had."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for layer, training in modes:
-            layer.training = training

@@ -15,12 +15,17 @@ Patterns = str | Sequence[str] | None
 def matching(names: Collection[str], patterns: str | Sequence[str], argument: str) -> set[str]:
     """Return the names that match a glob pattern or lie inside a match. Each pattern must find something."""
     found: set[str] = set()
-    for pattern in _listed(patterns):
+    for pattern in listed(patterns):
         matches = {name for name in names if _matches(name, pattern)}
         if not matches:
             raise ArgumentError(argument, f"{pattern!r} matches nothing. {suggest(pattern, names)}")
         found |= matches
     return found
+
+
+def chosen_names(names: Collection[str], include: Patterns, exclude: Patterns) -> set[str]:
+    chosen = set(names) if include is None else matching(names, include, "include")
+    return chosen - matching(names, exclude or (), "exclude")
 
 
 def select_parameters(module: nn.Module, include: Patterns = None, exclude: Patterns = None) -> dict[str, nn.Parameter]:
@@ -31,7 +36,7 @@ def select_parameters(module: nn.Module, include: Patterns = None, exclude: Patt
     """
     parameters = {plain_name(name): value for name, value in module.named_parameters(remove_duplicate=False)}
     names = set(parameters) if include is None else matching(parameters, include, "include")
-    left_out = set(_exempt_names(module)) - set(_listed(include)) | matching(parameters, exclude or (), "exclude")
+    left_out = set(_exempt_names(module)) - set(listed(include)) | matching(parameters, exclude or (), "exclude")
     taken = {id(parameters[name]) for name in left_out}
     chosen = {}
     for name, parameter in parameters.items():
@@ -71,8 +76,8 @@ def _exempt_names(module: nn.Module) -> Iterable[str]:
         normalises = isinstance(owner, nn.LayerNorm | nn.RMSNorm | nn.modules.batchnorm._NormBase)
         for name, parameter in owner.named_parameters(recurse=bool(declared), remove_duplicate=False):
             is_vector = not nn.parameter.is_lazy(parameter) and parameter.ndim <= 1
-            listed = any(_matches(plain_name(name), pattern) for pattern in declared)
-            if normalises or is_vector or listed or "bias" in name.rpartition(".")[2].split("_"):
+            is_declared = any(_matches(plain_name(name), pattern) for pattern in declared)
+            if normalises or is_vector or is_declared or "bias" in name.rpartition(".")[2].split("_"):
                 yield plain_name(f"{prefix}.{name}" if prefix else name)
 
 
@@ -80,5 +85,5 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _listed(patterns: Patterns) -> Sequence[str]:
+def listed(patterns: Patterns) -> Sequence[str]:
     return [patterns] if isinstance(patterns, str) else patterns or ()

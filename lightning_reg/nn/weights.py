@@ -1,6 +1,5 @@
-"""Reading and writing all the weights of a module."""
+"""Reading and writing the weights of a module."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,48 +11,70 @@ from lightning_reg.nn import sharding
 
 Weights = dict[str, Tensor]
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def plain_name(name: str) -> str:
     """Return a parameter's or a submodule's name as it is without `torch.compile`."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def checksum(tensor: Tensor) -> Any:
+    """Return a value that changes when the tensor does, also through `.data`. It takes one pass and no memory."""
+    if tensor.layout == torch.sparse_coo:
+        return checksum(tensor._indices()), checksum(tensor._values())
+    bare = sharding.local(tensor).detach()
+    if type(bare) is not Tensor or bare.layout != torch.strided or bare.is_quantized or bare.is_meta:
+        return tensor.shape, 0 if tensor.is_inference() else tensor._version  # its bits are out of reach
+    bare = torch.view_as_real(bare.resolve_conj()) if bare.is_complex() else bare
+    if bare.is_contiguous() and bare.nbytes % 8 == 0 and bare.storage_offset() == 0 and bare.numel() > 1:
+        bits = bare.view(-1).view(torch.int64)
+    else:
+        bits = bare.view(_INTEGERS[bare.itemsize])
+    return tensor.shape, int(bits.sum(dtype=bits.dtype))
+
+
 class ModuleWeights:
     """The parameters and persistent buffers of a module by name: tied ones once, sharded ones by shard.
 
     It remembers where each tensor is registered, not the tensor, because modules rebind their buffers.
+
+    Attributes:
+        layers: For each name, the layer that holds it.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._sharded_modules = sharding.sharded_modules(module)
+        self.module = module
+        self.scan()
+
+    def scan(self) -> None:
+        """Find the weights anew. Those of lazy layers count once they have a shape."""
+        self._sharded_modules = sharding.sharded_modules(self.module)
         self._places: dict[str, tuple[dict[str, Any], str]] = {}
-        self.buffer_names: list[str] = []
+        self.layers: dict[str, nn.Module] = {}
+        self.buffer_names: set[str] = set()
         self.reshard()
         seen = set()
-        for prefix, owner in module.named_modules():
-            for registry in (owner._parameters, owner._buffers):
+        for prefix, layer in self.module.named_modules():
+            for registry in (layer._parameters, layer._buffers):
                 for key, tensor in registry.items():
-                    if tensor is None or id(tensor) in seen or key in owner._non_persistent_buffers_set:
+                    is_absent = tensor is None or nn.parameter.is_lazy(tensor)
+                    if is_absent or id(tensor) in seen or key in layer._non_persistent_buffers_set:
                         continue
                     seen.add(id(tensor))
                     name = plain_name(f"{prefix}.{key}" if prefix else key)
-                    self._places[name] = (registry, key)
-                    if registry is owner._buffers:
-                        self.buffer_names.append(name)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._places)
-
-    @property
-    def is_lazy(self) -> bool:
-        """Whether some layer still waits for its first input to learn its shape."""
-        return any(map(nn.parameter.is_lazy, self.tensors(self._places)))
+                    self._places[name], self.layers[name] = (registry, key), layer
+                    if registry is layer._buffers:
+                        self.buffer_names.add(name)
 
     def reshard(self) -> None:
         # After a forward pass without a backward one, FSDP2 leaves temporary whole copies registered.
         for module in self._sharded_modules:
             module.reshard()
+
+    def registered(self, name: str) -> Tensor:
+        registry, key = self._places[name]
+        return registry[key]
 
     def tensors(self, names: Iterable[str]) -> list[Tensor]:
         """Return the module's own tensors, not copies."""
@@ -66,39 +87,32 @@ class ModuleWeights:
             ) from None
         return list(map(sharding.local, tensors)) if self._sharded_modules else tensors
 
-    def copy(self, device: str | None = None) -> Weights:
-        pairs = zip(self._places, self.tensors(self._places), strict=True)
+    def copy(self, names: Iterable[str], device: str | None = None) -> Weights:
+        names = sorted(names)
+        pairs = zip(names, self.tensors(names), strict=True)
         return {name: tensor.detach().to(device or tensor.device, copy=True) for name, tensor in pairs}
-
-    def copy_buffers(self) -> Weights:
-        return dict(zip(self.buffer_names, map(torch.clone, self.tensors(self.buffer_names)), strict=True))
 
     @torch.no_grad()
     def write(self, weights: Mapping[str, Tensor]) -> None:
-        for (name, value), tensor in zip(weights.items(), self.tensors(weights), strict=True):
-            if tensor.shape == value.shape:
-                tensor.copy_(value)
-            else:  # a buffer that grows, such as a queue
+        """Set those of the weights that the module still has."""
+        names = [name for name in weights if name in self._places]
+        for name, tensor in zip(names, self.tensors(names), strict=True):
+            if tensor.shape == weights[name].shape:
+                tensor.copy_(weights[name])
+            elif name in self.buffer_names:  # one that grows, such as a queue
                 registry, key = self._places[name]
-                registry[key] = value.to(tensor, copy=True)
-
-    def fingerprint(self) -> list[int]:
-        """Return a value that changes when the weights do."""
-        tensors = (tensor.detach().cpu().contiguous() for tensor in self.tensors(self._places))
-        return [zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data) for tensor in tensors]
+                registry[key] = weights[name].to(tensor, copy=True)
+        torch.clear_autocast_cache()  # it holds the earlier values, in half precision
 
     def gather(self, weights: Mapping[str, Tensor]) -> Weights:
         """Return whole tensors on the CPU, for a checkpoint. Every process must call this together."""
         self.reshard()
-        return {name: sharding.gather(part, self._registered(name)).cpu() for name, part in weights.items()}
+        names = sorted(weights.keys() & self._places.keys())
+        return {name: sharding.gather(weights[name], self.registered(name)).cpu() for name in names}
 
     def scatter(self, weights: Mapping[str, Tensor]) -> Weights:
         """Return this process's parts of the whole tensors from a checkpoint."""
-        self.reshard()
+        self.scan()
         if unknown := weights.keys() - self._places.keys():
             raise InputError(f"The checkpoint holds {min(unknown)!r}, which this module does not have.")
-        return {name: sharding.scatter(tensor, self._registered(name)) for name, tensor in weights.items()}
-
-    def _registered(self, name: str) -> Tensor:
-        registry, key = self._places[name]
-        return registry[key]
+        return {name: sharding.scatter(tensor, self.registered(name)) for name, tensor in weights.items()}

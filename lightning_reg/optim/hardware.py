@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_reg.nn.overrides import evaluation_mode
+from lightning_reg.nn.modes import evaluation_mode
 
 
 def has_native_bf16(device: torch.device) -> bool:

@@ -32,9 +32,10 @@ def momentum_gain(group: dict[str, Any]) -> float:
 
 def decay_per_step(optimizer: Optimizer) -> float:
     """Return the largest share that weight decay takes off a weight in a step; 0 if none, or not known."""
-    return max(
+    shares = (
         float(group.get("initial_lr", group["lr"])) * group.get("weight_decay", 0) * momentum_gain(group)
         if isinstance(optimizer, SGD) or group.get("decoupled_weight_decay")
         else 0.0
         for group in optimizer.param_groups
     )
+    return max(shares, default=0.0)

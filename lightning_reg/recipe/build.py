@@ -13,11 +13,12 @@ from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.callbacks.monitoring.overfit_monitor import OverfitMonitor
 from lightning_reg.callbacks.resizing import ProgressiveResizing, shrunk
 from lightning_reg.callbacks.resuming.exact_resume import ExactResume
-from lightning_reg.core.arguments import check_argument, check_names
+from lightning_reg.core.arguments import check_argument, check_names, parameters_of
 from lightning_reg.core.errors import ArgumentError, InputError, first_line, suggest
 from lightning_reg.data.base import DataModule, Seed
 from lightning_reg.models.create import BUNDLED, HUGGING_FACE
 from lightning_reg.modules.base import LitModule
+from lightning_reg.modules.by_task import MODULES
 from lightning_reg.recipe import entries
 from lightning_reg.recipe.recipe import Recipe, without_nulls
 from lightning_reg.recipe.short_runs import ShortRuns
@@ -88,26 +89,29 @@ def build(recipe: Recipe) -> Parts:
         if kind == "image":
             supplied["size"] = data.default_size()
     built = entries.build_entries(recipe, kind, supplied)
-    data.transform = [entry for entry in built.values() if not isinstance(entry, Callback)]
-    callbacks = [entry for entry in built.values() if isinstance(entry, Callback)]
+    data.transform = [entry for entry in built.values() if not entries.is_callback(entry)]
     with recipe.blame("short_runs"):
         short_runs = ShortRuns(recipe.section("short_runs"), built, entries.entry_names())
     with recipe.blame("data"):
         data.encoder  # noqa: B018  (reads the training data)
     module = build_module(recipe, data)
+    if "label_smoothing" in built and not module.task.has_classes:
+        raise recipe.error("regularize.label_smoothing", "cannot act on a target that is a number. Set it to null.")
     with recipe.blame("data"):
         data.adapt_to(module)
         data.setup("fit")
     _try_one_batch(recipe, module, data, built.get("progressive_resizing"))
     logged = ["train_loss", *(f"val_{name}" for name in module.val_metrics)]
     monitor = recipe.get("regularize.early_stopping.monitor", "val_loss")
-    if monitor == "val_loss_calibrated" and not data.classes:  # a generic recipe, on a target that is a number
-        next(c for c in callbacks if isinstance(c, EarlyStopping)).monitor = "val_loss"
+    if monitor == "val_loss_calibrated" and monitor not in logged:  # a generic recipe, on a target that is a number
+        built["early_stopping"] = entries.construct(
+            EarlyStopping, recipe.section("regularize.early_stopping") | {"monitor": "val_loss"}, {}
+        )
     elif monitor not in logged:
         raise recipe.error(
             "regularize.early_stopping.monitor", f"{monitor!r} is not logged. {suggest(monitor, logged)}"
         )
-    callbacks.append(ExactResume())
+    callbacks = [*filter(entries.is_callback, built.values()), ExactResume()]
     if recipe.get("monitor", True) is not False:
         with recipe.blame("monitor"):
             callbacks.append(
@@ -125,16 +129,13 @@ def build_module(recipe: Recipe, data: DataModule[Any]) -> LitModule:
     optimizer["optimizer"] = optimizer.pop("name", None)
     settings = without_nulls(recipe.section("model"))
     shared = {key: settings.pop(key) for key in _MODULE_KEYS if key in settings}
-    shared |= without_nulls(optimizer) | entries.module_arguments(recipe)
+    shared |= without_nulls(optimizer) | {"weight_decay": recipe.get("regularize.weight_decay") or 0.0}
     if recipe.get("trainer.precision") is not None:
         shared.setdefault("bf16", False)
-    if data.encoder.kind == "corpus":
-        task, outputs = "LitLanguageModel", data.encoder.vocab_size
-    else:
-        task, outputs = ("LitClassifier", data.num_classes) if data.classes else ("LitRegressor", 1)
-    if task == "LitRegressor" and shared.pop("label_smoothing"):
-        raise recipe.error("regularize.label_smoothing", "cannot act on a target that is a number. Set it to null.")
-    if "class_weights" in shared and task != "LitClassifier":
+    module_class, outputs = MODULES[data.task_name], data.num_outputs
+    if "label_smoothing" in parameters_of(module_class):
+        shared["label_smoothing"] = 0.0  # a recipe smooths through the callback
+    if "class_weights" in shared and "class_weights" not in parameters_of(module_class):
         raise recipe.error("model.class_weights", "is for classification.")
     if recipe.get("regularize.dropout") and (own := {"dropout", "drop_rate"} & settings.keys()):
         raise recipe.error(f"model.{own.pop()}", "would be overridden. Set regularize.dropout.rate instead.")
@@ -142,13 +143,11 @@ def build_module(recipe: Recipe, data: DataModule[Any]) -> LitModule:
         "optimizer": "optimizer.name",
         "model": "model.name",
         "weight_decay": "regularize.weight_decay",
-        "label_smoothing": "regularize.label_smoothing.epsilon",
     }
     with recipe.blame("model", {key: source for key, source in sources.items() if key not in settings}):
         name = settings.pop("name", None)
         if not isinstance(name, str):
             raise ArgumentError("name", f"is needed: one of timm's models, an import path, or {', '.join(BUNDLED)}.")
-        module_class = resolve_name(f"lightning_reg:{task}")
         if not is_import_path(name):
             return module_class(name, outputs, model_args=data.model_args | settings, **shared)
         supplied = {"num_classes": outputs, "num_outputs": outputs, **data.model_args}

@@ -1,30 +1,21 @@
 """The entries of a recipe's `regularize` section. Their keys are the arguments of these classes."""
 
+import copy
+import functools
 import os
 import sys
-from pkgutil import resolve_name
+from importlib import import_module
+from pkgutil import iter_modules, resolve_name
 from typing import Any
 
-from lightning.pytorch import Callback
-
+from lightning_reg import callbacks
+from lightning_reg.callbacks.early_stopping import EarlyStopping
 from lightning_reg.core.arguments import check_names, parameters_of
 from lightning_reg.core.errors import ArgumentError, suggest
-from lightning_reg.recipe.recipe import Recipe, without_nulls
+from lightning_reg.core.strength import levels_of, strengths_of, switches_off
+from lightning_reg.engine.packages import classes
+from lightning_reg.recipe.recipe import OBJECT, Recipe, is_object, without_nulls
 
-_CALLBACKS = {
-    "mix": "Mix",
-    "progressive_resizing": "ProgressiveResizing",
-    "stochastic_depth": "StochasticDepth",
-    "dropout": "DropoutSchedule",
-    "ghost_batch_norm": "GhostBatchNorm",
-    "sam": "SAM",
-    "penalty": "WeightPenalty",
-    "max_norm": "MaxNorm",
-    "spectral_norm": "SpectralNorm",
-    "ema": "EMA",
-    "swa": "SWA",
-    "early_stopping": "EarlyStopping",
-}
 _OWN = "*"  # where a user's own transforms go
 # Transforms run in this order, wherever they stand in a recipe.
 _TRANSFORMS: dict[str | None, dict[str, str]] = {
@@ -61,12 +52,26 @@ _TRANSFORMS: dict[str | None, dict[str, str]] = {
     "tabular": {"noise": "FeatureNoise", _OWN: ""},
     "corpus": {_OWN: "", "masking": "RandomMasking", "span_masking": "SpanMasking"},
 }
-# These become arguments of the module.
-_MODULE_ENTRIES = {"weight_decay": None, "label_smoothing": "epsilon"}
+# It becomes an argument of the module, whose optimizer applies it.
+WEIGHT_DECAY = "weight_decay"
+
+
+@functools.cache
+def _callbacks() -> dict[str, type]:
+    """Return the classes in `callbacks/` that declare an `entry`."""
+    files = (import_module(f"{callbacks.__name__}.{found.name}") for found in iter_modules(callbacks.__path__))
+    kinds = (value for file in files for value in vars(file).values() if isinstance(value, type))
+    return {vars(kind)["entry"]: kind for kind in kinds if vars(kind).get("entry")}
+
+
+def is_callback(entry: Any) -> bool:
+    return isinstance(entry, classes("Callback"))
 
 
 def imported(path: Any, argument: str) -> Any:
     """Return what an import path names. As with `python -m`, the current folder is searched too."""
+    if callable(path):  # in settings that were given from Python
+        return path
     if os.getcwd() not in sys.path:  # noqa: PTH109
         sys.path.append(os.getcwd())  # noqa: PTH109
     try:
@@ -79,8 +84,10 @@ def construct(target: Any, arguments: dict[str, Any], supplied: dict[str, Any]) 
     """Call a class with a recipe's arguments, and with those of `supplied` that it takes and was not given."""
     if not isinstance(target, type):
         return target(**without_nulls(arguments))
-    if issubclass(target, Callback):  # a crop's size means nothing to it
+    if issubclass(target, classes("Callback")):  # a crop's size means nothing to it
         supplied = {name: value for name, value in supplied.items() if name != "size"}
+    if issubclass(target, EarlyStopping):
+        supplied = supplied | {"mode": "auto"}
     parameters = parameters_of(target)
     check_names(target, arguments)
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -94,64 +101,96 @@ def construct(target: Any, arguments: dict[str, Any], supplied: dict[str, Any]) 
 def entry_names(*kinds: str | None) -> set[str]:
     """Return the names for these kinds of data, or for all."""
     transforms = (name for kind in kinds or _TRANSFORMS for name in _TRANSFORMS.get(kind, ()))
-    return {*_CALLBACKS, *transforms, *_MODULE_ENTRIES} - {_OWN}
+    return {*_callbacks(), *transforms, WEIGHT_DECAY} - {_OWN}
 
 
 def check_entry_names(recipe: Recipe, kind: str | None) -> None:
     known = entry_names(kind)
     for name, value in recipe.section("regularize").items():
-        if name not in known and not (isinstance(value, dict) and "class_path" in value):
+        if name not in known and not _is_users_own(value):
             other = next((other for other, names in _TRANSFORMS.items() if name in names), None)
             hint = f"It is for recipes on {other} data." if other else suggest(str(name), known)
             raise recipe.error(f"regularize.{name}", f"unknown regulariser. {hint}")
 
 
-def module_arguments(recipe: Recipe) -> dict[str, Any]:
-    """Return the decay and the smoothing, which are 0 when they are absent."""
-    smoothing = recipe.get("regularize.label_smoothing", 0.0)
-    if smoothing is True or isinstance(smoothing, dict):
-        with recipe.blame("regularize.label_smoothing"):
-            check_names(None, _arguments(recipe, "label_smoothing"), ["epsilon"])
-        smoothing = recipe.get("regularize.label_smoothing.epsilon", 0.1)
-    return {"weight_decay": recipe.get("regularize.weight_decay") or 0.0, "label_smoothing": smoothing or 0.0}
+def _is_users_own(value: Any) -> bool:
+    return is_object(value) or (isinstance(value, dict) and bool(value.keys() & {"class_path", OBJECT}))
 
 
 def build_entries(recipe: Recipe, kind: str | None, supplied: dict[str, Any]) -> dict[str, Any]:
-    """Return the callbacks and the transforms by name, the transforms in their order."""
+    """Return the callbacks and the transforms by name, the transforms in their order.
+
+    An entry whose strength is 0 is left out, so that a study or a sweep can try going without it.
+    """
     built = {}
     for name in switched_on(recipe):
-        if name not in _MODULE_ENTRIES:
+        if name != WEIGHT_DECAY:
             with recipe.blame(f"regularize.{name}"):
-                built[name] = _build(name, _arguments(recipe, name), kind, supplied)
+                built[name] = _build(recipe, name, kind, supplied)
     places = list(_TRANSFORMS.get(kind, [_OWN]))
-    return {name: built[name] for name in sorted(built, key=lambda n: places.index(n if n in places else _OWN))}
+    names = sorted(built, key=lambda name: places.index(name if name in places else _OWN))
+    return {name: built[name] for name in names if built[name] is not None}
 
 
 def switched_on(recipe: Recipe) -> list[str]:
     return [name for name, value in recipe.section("regularize").items() if value is not None and value is not False]
 
 
-def _arguments(recipe: Recipe, name: str) -> dict[str, Any]:
-    return {} if recipe.get(f"regularize.{name}") is True else recipe.section(f"regularize.{name}")
+def entry_class(recipe: Recipe, name: str, kind: str | None) -> Any:
+    """Return what makes an entry, or None if that is not a class of ours or the user's."""
+    value = recipe.get(f"regularize.{name}")
+    if _is_users_own(value):
+        given = {OBJECT: value} if is_object(value) else value
+        return type(given[OBJECT]) if OBJECT in given else imported(given["class_path"], "class_path")
+    if transform := _TRANSFORMS.get(kind, {}).get(name):
+        return resolve_name(f"lightning_reg.augment:{transform}")
+    return _callbacks().get(name)
 
 
-def _build(name: str, arguments: dict[str, Any], kind: str | None, supplied: dict[str, Any]) -> Any:
-    if "class_path" in arguments:
-        target = imported(arguments.pop("class_path"), "class_path")
-        try:
-            return construct(target, arguments, supplied)
-        except ArgumentError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise ArgumentError("class_path", f"{target.__name__} refused its arguments: {error}") from None
-    if name == "albumentations":
+def entry_arguments(recipe: Recipe, name: str, target: Any) -> dict[str, Any]:
+    value = recipe.get(f"regularize.{name}")
+    if value is True or is_object(value):
+        return {} if value is True else {OBJECT: value}
+    if type(value) in (int, float) and (strength := only_strength(target)):
+        return {strength: value}
+    return recipe.section(f"regularize.{name}")
+
+
+def only_strength(target: Any) -> str | None:
+    """Return the argument that a bare number stands for, as in `label_smoothing: 0.1`."""
+    if not isinstance(target, type):
+        return None
+    names = [name for name, s in strengths_of(target).items() if s.scales and name in parameters_of(target)]
+    return names[0] if len(names) == 1 else None
+
+
+def _build(recipe: Recipe, name: str, kind: str | None, supplied: dict[str, Any]) -> Any:
+    target = entry_class(recipe, name, kind)
+    arguments = entry_arguments(recipe, name, target)
+    if target is None:
         return _albumentations(arguments)
-    path = (
-        f"lightning_reg:{_CALLBACKS[name]}"
-        if name in _CALLBACKS
-        else f"lightning_reg.augment:{_TRANSFORMS[kind][name]}"
-    )
-    return construct(resolve_name(path), arguments, supplied)
+    if OBJECT in arguments:
+        return _changed_copy(arguments.pop(OBJECT), arguments)
+    is_users = arguments.pop("class_path", None) is not None
+    if isinstance(target, type):
+        check_names(target, arguments)
+        if switches_off(target, arguments, {name: p.default for name, p in parameters_of(target).items()}):
+            return None
+    try:
+        return construct(target, arguments, supplied)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, ArgumentError) or not is_users:
+            raise
+        raise ArgumentError("class_path", f"{target.__name__} refused its arguments: {error}") from None
+
+
+def _changed_copy(original: Any, changes: dict[str, Any]) -> Any:
+    """Each trial gets a copy of a user's object, so that none starts from another's state."""
+    twin = copy.deepcopy(original)
+    check_names(None, changes, [name for name in dir(twin) if not name.startswith("_")])
+    for name, value in changes.items():
+        setattr(twin, name, value)
+    return None if switches_off(type(twin), changes, levels_of(twin).full) else twin
 
 
 def _albumentations(serialised: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Reading a recipe: its file, the files that it extends, and overrides. Nothing here needs torch."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_reg.core.errors import ArgumentError, InputError, suggest
+from lightning_reg.core.strength import strengths_of
 from lightning_reg.recipe.yaml_text import MAX_DEPTH, dump_yaml, parse_yaml
 
 MAX_BYTES = 1_000_000
@@ -19,6 +21,12 @@ COMMAND_LINE = "command line"
 _TEXT_KEYS = re.compile(r"out|resume|extends|data\.(\w*path|target|text|group)|wandb\.(?!tags)\w+")
 
 Tree = dict[str, Any]
+# Settings from Python may hold a callback itself. It moves under this key when others set its attributes.
+OBJECT = "object"
+
+
+def is_object(value: Any) -> bool:
+    return hasattr(value, "state_key") and not isinstance(value, type)
 
 
 @dataclass
@@ -66,7 +74,7 @@ class Recipe:
             raise self.error(key, error.problem) from None
 
     def as_yaml(self) -> str:
-        return dump_yaml(without_nulls(self.settings))
+        return dump_yaml(without_nulls(described(self.settings)))
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
@@ -76,7 +84,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
         if value is None and merged.get(key) is not None:
             del merged[key]
         elif isinstance(value, Mapping):
-            merged[key] = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+            earlier = {OBJECT: merged[key]} if is_object(merged.get(key)) else merged.get(key)
+            merged[key] = merge(earlier if isinstance(earlier, dict) else {}, value)
         else:
             merged[key] = value
     return merged
@@ -84,6 +93,25 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
 
 def without_nulls(tree: Mapping[str, Any]) -> Tree:
     return {k: without_nulls(v) if isinstance(v, Mapping) else v for k, v in tree.items() if v is not None}
+
+
+def described(value: Any, depth: int = 3) -> Any:
+    """Return settings as plain data, to write and to compare. An object is described by its class and attributes."""
+    if isinstance(value, Mapping):
+        return {key: described(entry, depth) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [described(entry, depth) for entry in value]
+    if type(value) in (int, float, str, bool, type(None)):
+        return value
+    if hasattr(value, "tolist"):
+        return value.tolist() if math.prod(getattr(value, "shape", ())) <= 1000 else f"an array of {tuple(value.shape)}"
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    if not getattr(value, "__dict__", None) and type(value).__repr__ is not object.__repr__:
+        return str(value)
+    attributes = {name: entry for name, entry in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    attributes |= {name: getattr(value, name) for name in strengths_of(type(value))}
+    return {"class_path": described(type(value))} | (described(attributes, depth - 1) if depth else {})
 
 
 def nested(key: str, value: Any) -> Tree:

@@ -8,10 +8,10 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lightning_reg.callbacks.base import is_dev_run
 from lightning_reg.core.arguments import PositiveCount, check_argument, check_names, checked, parameters_of
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.data.base import DataModule
+from lightning_reg.engine.run_state import is_dev_run
 from lightning_reg.recipe import entries
 from lightning_reg.recipe.recipe import Recipe, without_nulls
 
@@ -40,15 +40,17 @@ class Length:
         return {"max_epochs": self.epochs * stretch, "check_val_every_n_epoch": stretch}
 
 
-def trainer_settings(recipe: Recipe) -> dict[str, Any]:
-    settings = recipe.section("trainer")
+def trainer_settings(recipe: Recipe, is_own_module: bool = False) -> dict[str, Any]:
+    """Return the Trainer's arguments. A study of a user's own module may set those that a run provides itself."""
+    settings, reserved = recipe.section("trainer"), set() if is_own_module else _RESERVED_TRAINER_KEYS
     with recipe.blame("trainer"):
-        for name in _RESERVED_TRAINER_KEYS & settings.keys():
+        for name in reserved & settings.keys():
             raise ArgumentError(name, "cannot be set in a recipe. Use our module and data under your own Trainer.")
         check_names(None, settings, parameters_of(Trainer).keys())
         settings = without_nulls(settings)
         for name, value in settings.items():
-            check_argument(Trainer.__init__, name, value)
+            if name not in _RESERVED_TRAINER_KEYS:  # objects, which may be the other package's
+                check_argument(Trainer.__init__, name, value)
             if name in ("max_epochs", "max_steps") and value == 0:
                 raise ArgumentError(name, "should be at least 1, got 0.")
     return settings

@@ -6,30 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_reg.callbacks.soft_targets import Mix
+from lightning_reg.callbacks.mix import Mix
 from lightning_reg.core.folder import RunFolder
 from lightning_reg.data.loader import seeded
 from lightning_reg.diagnostics import capacity
 from lightning_reg.recipe.build import Parts
 from lightning_reg.report import wording
-from lightning_reg.runs.evaluation import Evaluation
 
 
 def write_run_report(
-    folder: RunFolder, parts: Parts, summary: Mapping[str, Any], evaluation: Evaluation
+    folder: RunFolder, parts: Parts, summary: Mapping[str, Any], answers: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Write the page, and return its pictures by name."""
+    """Write the page, with the task's pictures of the `answers`, and return all its pictures by name."""
+    from lightning_reg.diagnostics.pictures import MOST_CLASSES_SHOWN
     from lightning_reg.report import figures, pages
 
     rows = folder.history()
-    pictures: dict[str, Any] = {"curves": figures.curves(rows, summary["best_epoch"])}
+    pictures: dict[str, Any] = {"curves": figures.curves(rows, parts.module.task.curves, summary["best_epoch"])}
     pictures["strengths"], constant = figures.strengths(rows)
-    outputs, targets, classes = evaluation.outputs, evaluation.targets, parts.data.classes
-    if outputs is not None and targets is not None and classes:
-        pictures["reliability"] = figures.reliability_diagram(outputs, targets, summary.get("temperature"))
-        pictures["confusion"] = figures.confusion_matrix(outputs.argmax(dim=1), targets, classes)
-    elif outputs is not None and targets is not None:
-        pictures["predictions"] = figures.predictions(outputs, targets)
+    pictures |= answers
     examples = _examples(parts)
     if isinstance(examples[0], np.ndarray):
         pictures["augmented_batch"], examples = figures.picture_rows(examples), []
@@ -45,7 +40,7 @@ def write_run_report(
         summary=summary,
         pictures=pictures,
         constant=constant,
-        some_classes=len(classes or ()) > figures.MOST_CLASSES_SHOWN,
+        some_classes=len(parts.data.classes or ()) > MOST_CLASSES_SHOWN,
         examples=list(zip(*examples[:2], strict=True)),
         size=capacity.parameter_count(parts.module),
         recipe=parts.recipe.as_yaml(),
@@ -63,6 +58,6 @@ def _examples(parts: Parts) -> list[Any]:
         with seeded(draw):
             batch = list(stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows])))
             for mix in (c for c in parts.callbacks if isinstance(c, Mix) and split == "train"):
-                mix.apply(batch)
+                batch = mix.mixed(batch)[0]
         batches.append(data.encoder.display(batch[0]))
     return batches

@@ -3,23 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-_LABELS = {
-    "acc": "accuracy",
-    "loss": "loss",
-    "ece": "calibration error",
-    "rmse": "RMSE",
-    "mae": "MAE",
-    "perplexity": "perplexity",
-}
+from lightning_reg.modules.by_task import MODULES
 
 
 def headline(summary: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     """Return the split that the figures are from, and the figures by their names."""
     split = "test" if "test_loss" in summary else "val"
     figures = {}
-    for name, label in _LABELS.items():
-        is_standardised = name == "loss" and f"{split}_rmse" in summary
-        if (value := summary.get(f"{split}_{name}")) is not None and not is_standardised:
+    for name, label in MODULES[summary["task"]].task_class.headline.items():
+        if (value := summary.get(f"{split}_{name}")) is not None:
             figures[label] = f"{value:.2%}" if name == "acc" else f"{value:.4g}"
     return "Test" if split == "test" else "Validation", figures
 

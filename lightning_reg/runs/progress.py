@@ -1,19 +1,13 @@
 """One progress bar for the whole run. Lightning's starts afresh each epoch, which says little of short ones."""
 
 import math
-import sys
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from tqdm import tqdm
 
-from lightning_reg.callbacks.base import total_steps
-
-
-def progress_bar(**arguments: Any) -> tqdm:
-    """In a log file a bar would be thousands of lines, so there it is redrawn rarely."""
-    return tqdm(dynamic_ncols=True, mininterval=0.2 if sys.stderr.isatty() else 30, **arguments)
+from lightning_reg.core.progress import progress_bar
+from lightning_reg.engine.run_state import total_steps
 
 
 class RunProgress(ProgressBar):

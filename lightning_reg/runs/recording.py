@@ -9,10 +9,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_reg.callbacks.base import callbacks_of, epoch_is_complete
 from lightning_reg.callbacks.monitoring.overfit_monitor import OverfitMonitor
 from lightning_reg.core.folder import RunFolder, write_rows
+from lightning_reg.engine.internals import epoch_is_complete, weights_only_checkpoint
 from lightning_reg.engine.keeper import Keeper
+from lightning_reg.engine.run_state import callbacks_of
 
 _NOT_IN_HISTORY = ("train_loss_step",)
 _FROM_VALIDATION = ("val_", "clean_train_", "gap_", "weight_")
@@ -146,8 +147,9 @@ class RunRecorder(History):
         self._save_seconds = self._saved_at - started
 
     def _save_best(self, trainer: Trainer, epoch: int, step: int) -> None:
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
-        trainer.strategy.save_checkpoint(checkpoint | {"epoch": epoch, "global_step": step}, self.folder.best)
+        with self._keeper.saving():
+            checkpoint = weights_only_checkpoint(trainer) | {"epoch": epoch, "global_step": step}
+            trainer.strategy.save_checkpoint(checkpoint, self.folder.best)
 
     def _write_rows(self, trainer: Trainer) -> None:
         if trainer.is_global_zero and self.rows:

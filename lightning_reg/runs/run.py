@@ -111,13 +111,16 @@ def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tr
     own_model = None if "model" in settings else build_module(parts.recipe, parts.data).model
     module = StoredModel.from_checkpoint(checkpoint).build(own_model)
     evaluation = evaluate(module.to(device), parts.data, parts.calibrate)
-    if "temperature" in evaluation.scores:
-        settings["temperature"] = evaluation.scores["temperature"]
+    if evaluation.calibration:
+        settings.update(evaluation.calibration)
         with replacing(folder.best) as file:
             torch.save(checkpoint, file)
     sizes = {f"{split}_samples": len(parts.data.splits[split]) for split in ("train", "val", "test")}
     findings = parts.data.findings(module.cpu()) | parts.short_runs.findings()
     summary = evaluation.scores | outcome | sizes | findings | {"seed": parts.seed}
     write_json(folder.summary, summary)
-    pictures = write_run_report(folder, parts, summary, evaluation)
+    answers: dict[str, Any] = {}
+    if evaluation.outputs is not None and evaluation.targets is not None:
+        answers = module.task.pictures(evaluation.outputs, evaluation.targets, parts.data.classes)
+    pictures = write_run_report(folder, parts, summary, answers)
     return Result(folder.path, summary, tracker.finish(summary, pictures, folder.best) if tracker else None)

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning_reg.core.arguments import checked
 from lightning_reg.core.errors import ArgumentError, first_line
 from lightning_reg.recipe.entries import construct
-from lightning_reg.recipe.recipe import Recipe, without_nulls
+from lightning_reg.recipe.recipe import Recipe, described, without_nulls
 
 
 @contextmanager
@@ -96,7 +96,7 @@ class Tracker:
                     reinit="create_new",
                     settings=wandb.Settings(silent=True, console="off"),
                 )
-                self.run.config.update(without_nulls(recipe.settings), allow_val_change=True)
+                self.run.config.update(without_nulls(described(recipe.settings)), allow_val_change=True)
                 self.run.define_metric("trainer/global_step")
                 self.run.define_metric("*", step_metric="trainer/global_step")
                 return [_Logger(self.run)]

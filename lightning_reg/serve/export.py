@@ -25,12 +25,11 @@ class _Program(nn.Module):
         super().__init__()
         self.model = copy.deepcopy(module.model).to(memory_format=torch.contiguous_format)
         self.widens_grey = getattr(module, "expects_colour", False)
-        settings = module.hparams
-        self.scale = (settings.get("target_std") or 1.0) / settings.get("temperature", 1.0)
-        self.shift = settings.get("target_mean") or 0.0
+        self.task = module.task
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x.expand(-1, 3, -1, -1) if self.widens_grey and x.ndim == 4 else x) * self.scale + self.shift
+        outputs = self.model(x.expand(-1, 3, -1, -1) if self.widens_grey and x.ndim == 4 else x)
+        return self.task.calibrated(self.task.in_units(outputs))
 
 
 def _first_cause(error: BaseException) -> str:

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from lightning_reg.core.errors import InputError, first_line
 from lightning_reg.core.files import replacing
 from lightning_reg.core.folder import cells
+from lightning_reg.core.progress import progress_bar
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import seeded
 from lightning_reg.diagnostics.uncertainty import mc_dropout
 from lightning_reg.recipe.entries import construct, imported
-from lightning_reg.runs.progress import progress_bar
 from lightning_reg.serve.stored import StoredModel
 
 _ENCODERS = {
@@ -70,9 +70,7 @@ class Predictor:
         )
         self.classes: list[str] | None = stored.data["classes"]
         if isinstance(model, str):
-            outputs = next(
-                stored.settings[k] for k in ("num_classes", "num_outputs", "vocab_size") if k in stored.settings
-            )
+            outputs = stored.settings[stored.module_class.task_class.size_setting]
             supplied = {"num_classes": outputs, "num_outputs": outputs, **self.encoder.model_args()}
             model = construct(imported(model, "--model"), stored.settings.get("_own_model_args", {}), supplied)
         self.batch_size = int(np.clip(2**20 // self.encoder.example()[0].numel(), 16, 256))
@@ -110,31 +108,26 @@ class Predictor:
             yield part
 
     def _answer(self, x: Tensor, samples: int | None, flip: bool) -> Predictions:
-        names = self.classes
-        if self.encoder.kind == "corpus":
-            names = self.encoder.token_texts  # type: ignore[attr-defined]
+        task = self.module.task
 
         def forward(batch: Tensor) -> Tensor:
-            outputs = self.module.calibrated(self.module(batch))
-            if self.encoder.kind == "corpus":
-                return outputs[torch.arange(len(batch)), (batch != self.encoder.pad_id).sum(dim=1) - 1]  # type: ignore[attr-defined]
+            outputs = self.encoder.answering(batch, task.calibrated(self.module(batch)))
             if not flip:
                 return outputs
-            mirrored = self.module.calibrated(self.module(batch.flip(-1)))
-            return (
-                torch.logaddexp(outputs.log_softmax(1), mirrored.log_softmax(1)) if names else (outputs + mirrored) / 2
-            )
+            mirrored = task.calibrated(self.module(batch.flip(-1)))
+            if task.has_classes:
+                return torch.logaddexp(outputs.log_softmax(1), mirrored.log_softmax(1))
+            return (outputs + mirrored) / 2
 
-        sampled = None if samples is None else mc_dropout(self.module, x, samples, softmax=bool(names), forward=forward)
-        mean = (sampled.mean if sampled else forward(x).softmax(dim=1) if names else forward(x)).cpu().numpy()
-        rows, chosen = np.arange(len(mean)), mean.argmax(axis=1)
-        spread = sampled.std.cpu().numpy()[rows, chosen] if sampled else None
-        if not names:
-            return Predictions(None, mean[:, 0], spread=spread)
-        entropy = sampled.entropy.cpu().numpy() if sampled and sampled.entropy is not None else None
-        return Predictions(
-            None, np.array(names, object)[chosen], mean[rows, chosen], spread, entropy, mean if self.classes else None
-        )
+        spread = entropy = None
+        if samples is None:
+            mean = forward(x).softmax(dim=1) if task.has_classes else forward(x)
+        else:
+            sampled = mc_dropout(self.module, x, samples, softmax=task.has_classes, forward=forward)
+            mean, spread = sampled.mean, sampled.std.cpu().numpy()
+            entropy = None if sampled.entropy is None else sampled.entropy.cpu().numpy()
+        answers = task.answers(mean.cpu().numpy(), spread, self.classes or self.encoder.output_names())
+        return Predictions(None, entropy=entropy, **vars(answers))
 
     def write_csv(self, inputs: Any, out: str | Path, *, probabilities: bool = False, **options: Any) -> int:
         """Stream the answers into a file, which appears only once it is complete, and return their number."""

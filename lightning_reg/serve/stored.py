@@ -4,7 +4,6 @@ import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -16,11 +15,12 @@ from lightning_reg.core.errors import InputError
 from lightning_reg.core.folder import RunFolder, read_json
 from lightning_reg.core.formats import CHECKPOINT_KEY, check_version
 from lightning_reg.modules.base import LitModule
+from lightning_reg.modules.by_task import MODULES
 from lightning_reg.nn.dropout import find_dropout
 
 DESCRIPTION_FILE, WEIGHTS_FILE = "model.json", "model.safetensors"
 
-_MODULES = ("LitClassifier", "LitRegressor", "LitLanguageModel")
+_MODULES = {module.__name__: module for module in MODULES.values()}
 # Arguments with which timm would open another file or address.
 _FETCHING_ARGUMENTS = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay"}
 
@@ -80,10 +80,14 @@ class StoredModel:
         except (SafetensorError, KeyError) as error:
             raise InputError(f"The export {str(folder)!r} is damaged: {error}") from None
 
-    def build(self, model: nn.Module | None = None) -> LitModule:
-        """Return the module on the CPU, in evaluation mode. `model` is the net, if it was the user's own."""
+    @property
+    def module_class(self) -> type[LitModule]:
         if self.module not in _MODULES:
             raise InputError(f"The stored module {self.module!r} is not one of {', '.join(_MODULES)}.")
+        return _MODULES[self.module]
+
+    def build(self, model: nn.Module | None = None) -> LitModule:
+        """Return the module on the CPU, in evaluation mode. `model` is the net, if it was the user's own."""
         settings = {name: value for name, value in self.settings.items() if name[0] != "_" and name != "pretrained"}
         if model is not None:
             settings |= {"model": model, "model_args": None}
@@ -95,11 +99,11 @@ class StoredModel:
         elif settings["model_args"]:
             settings["model_args"] = {k: v for k, v in settings["model_args"].items() if k not in _FETCHING_ARGUMENTS}
         with torch.random.fork_rng(devices=[]):
-            module = resolve_name(f"lightning_reg:{self.module}")(**settings)
+            module = self.module_class(**settings)
         try:
             module.model.load_state_dict(self.weights)
         except RuntimeError as error:
             raise InputError(f"The stored weights do not fit the model: {' '.join(str(error).split())[:300]}") from None
         for name, site in find_dropout(module).items():
-            setattr(*site, self.dropout.get(name, site.rate))
+            site.set(self.dropout.get(name, site.rate))
         return module.eval()

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning_reg.core.errors import InputError
-from lightning_reg.diagnostics.advice import higher_is_better
+from lightning_reg.core.metric_names import Mode
+from lightning_reg.modules.by_task import MODULES
 from lightning_reg.recipe.entries import switched_on
 from lightning_reg.recipe.recipe import Recipe, parse_override
+from lightning_reg.studies.criterion import Criterion
 from lightning_reg.studies.study import RecipeLike, Study, StudyResult
-from lightning_reg.studies.trial import Trial, check_metric
+from lightning_reg.studies.trial import Trial
 
 Additions = str | Sequence[str] | Mapping[str, Any]
 
@@ -41,6 +43,7 @@ def ablate(
     add: Additions = (),
     alone: bool = False,
     metric: str | None = None,
+    mode: Mode | None = None,
     test: bool = False,
     out: str | Path | None = None,
     jobs: int | None = None,
@@ -55,6 +58,8 @@ def ablate(
             "dropout.rate=0.2", or a mapping from names to their settings.
         alone: Add each regulariser to none, instead of taking it from all.
         metric: By default accuracy, or else RMSE, or else the loss.
+        mode: Whether `metric` should fall ("min") or rise ("max"). It is needed unless the module's task, a logged
+            torchmetrics object or the name tells.
         test: Score the test split, for a final table. Choose nothing by it.
         out: A new folder, or that of a study to continue.
         jobs: Trials side by side; by default one for each GPU, or each core.
@@ -65,10 +70,13 @@ def ablate(
         raise InputError(f"seeds: an interval needs at least 2, got {seeds}.")
     if metric and metric.startswith("test_") and not test:
         raise InputError(f"metric: {metric} needs --test, which scores the test split.")
+    split = "test" if test else "val"
+    leading = (next(iter(kind.task_class.headline)) for kind in MODULES.values())
+    criterion = Criterion(metric, mode, tuple(f"{split}_{name}" for name in leading))
     with Study("ablate", recipe, out, jobs, module, data) as study:
         variants = _variants(study.recipe, add, alone)
         known = switched_on(study.recipe)  # the full recipe stands for these
-        study.open(recipe for variant, recipe in variants.items() if variant.partition(" ")[2] not in known)
+        study.open([own for variant, own in variants.items() if variant.partition(" ")[2] not in known], criterion)
         first_seed = study.recipe.get("seed", 0)
         runs = [(variant, first_seed + offset) for offset in range(seeds) for variant in variants]
         trials = [Trial(f"{v}, seed {s}", variants[v].merged({"seed": s}), test) for v, s in runs]
@@ -76,12 +84,13 @@ def ablate(
         study.require_results(results.values())
 
         sample = next(scores for scores in results.values() if "failure" not in scores)
-        split = "test" if test else "val"
-        metric = metric or next((f"{split}_{n}" for n in ("acc", "rmse") if f"{split}_{n}" in sample), f"{split}_loss")
-        check_metric(metric, sample)
-        values = {v: {s: r[metric] for (own, s), r in results.items() if own == v and metric in r} for v in variants}
+        metric = criterion.name_in(sample)
+        values: dict[str, dict[int, float]] = {variant: {} for variant in variants}
+        for (variant, seed), scores in results.items():
+            if "failure" not in scores:
+                values[variant][seed] = criterion.value_in(scores)
         resolution = 1 / sample.get(f"{split}_samples", math.inf) if metric.endswith("acc") else 0.0
-        rows = [_row(variant, values, metric, resolution) for variant in variants]
+        rows = [_row(variant, values, metric, criterion.mode_in(sample), resolution) for variant in variants]
         change = "adding it to no regulariser" if alone else "adding it to the others"
         note = f"Each effect is the change in {metric} from {change}, with its 95% interval over {seeds} paired seeds."
         table = [{"variant": variant, "seed": seed, **scores} for (variant, seed), scores in results.items()]
@@ -134,7 +143,9 @@ def _as_changes(add: Additions) -> Sequence[Mapping[str, Any]]:
     return [parse_override(item if "=" in item else f"{item}={{}}") for item in items]
 
 
-def _row(variant: str, values: dict[str, dict[int, float]], metric: str, resolution: float) -> dict[str, Any]:
+def _row(
+    variant: str, values: dict[str, dict[int, float]], metric: str, mode: Mode, resolution: float
+) -> dict[str, Any]:
     own = values[variant]
     row: dict[str, Any] = {"variant": variant, metric: statistics.fmean(own.values()) if own else None}
     if variant == _NONE:
@@ -145,7 +156,5 @@ def _row(variant: str, values: dict[str, dict[int, float]], metric: str, resolut
     if not (seeds := sorted(with_it.keys() & without.keys())):
         return row | {"verdict": "no result"}
     effect, margin = paired_effect([with_it[s] for s in seeds], [without[s] for s in seeds], resolution)
-    verdict = (
-        "within noise" if abs(effect) <= margin else "helps" if (effect > 0) == higher_is_better(metric) else "hurts"
-    )
+    verdict = "within noise" if abs(effect) <= margin else "helps" if (effect > 0) == (mode == "max") else "hurts"
     return row | {"effect": effect, "low": effect - margin, "high": effect + margin, "verdict": verdict}

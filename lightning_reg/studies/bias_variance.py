@@ -37,7 +37,9 @@ def bias_variance(
     if resamples < 2:
         raise InputError(f"resamples: a variance needs at least 2, got {resamples}.")
     with Study("bias-variance", recipe, out, jobs, module, data) as study:
-        grid, *others = grids_for(over, study.recipe) if over else [Grid("recipe", "choice", [study.recipe.name])]
+        grid, *others = (
+            grids_for(over, study.recipe, module) if over else [Grid("recipe", "choice", [study.recipe.name])]
+        )
         if others:
             raise InputError("over: the curve is drawn over one key.")
         recipes = [with_values(study.recipe, {grid.key: value} if over else {}) for value in grid.values]

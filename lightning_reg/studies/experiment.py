@@ -1,27 +1,30 @@
 """What a study trains: a recipe, or a user's own module and data under a recipe's settings."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
-from lightning_reg.callbacks.soft_targets import LabelSmoothing
 from lightning_reg.core.arguments import check_names
 from lightning_reg.core.errors import InputError
 from lightning_reg.data.base import DataModule
+from lightning_reg.engine.batches import find_inputs, find_target, tensors_in
+from lightning_reg.engine.packages import classes, package_of
+from lightning_reg.engine.run_state import declared_modes
 from lightning_reg.recipe import entries
 from lightning_reg.recipe.build import build
 from lightning_reg.recipe.recipe import Recipe, without_nulls
 from lightning_reg.recipe.trainer import trainer_settings
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.recording import History
+from lightning_reg.studies import loaders
+from lightning_reg.studies.criterion import MODES
 
 
 @dataclass
@@ -51,6 +54,9 @@ class RecipeExperiment:
         parts.trainer([], **Harness().trainer_arguments())
         return parts.short_runs.findings()
 
+    def preview(self, recipe: Recipe) -> None:
+        """The names of our own figures tell their direction."""
+
     def fit(self, recipe: Recipe, harness: Harness) -> Fitted:
         # No study reads the gap.
         recipe = recipe.merged({"monitor": False})
@@ -66,7 +72,7 @@ class RecipeExperiment:
             return evaluation.outputs, evaluation.targets
 
         sizes = {f"{split}_samples": len(parts.data.splits[split]) for split in ("val", "test")}
-        return Fitted(evaluation.scores | history.outcome | sizes, outputs)
+        return Fitted(evaluation.scores | history.outcome | sizes | {MODES: declared_modes(trainer)}, outputs)
 
 
 def _without_test(recipe: Recipe) -> Recipe:
@@ -85,74 +91,96 @@ class OwnExperiment:
     def check(self, recipe: Recipe) -> None:
         with recipe.blame(""):
             check_names(None, recipe.settings, ["seed", "model", "regularize", "trainer", "wandb"])
-        self._prepare(recipe)
+        self._prepare(recipe, Harness())
 
-    def _prepare(self, recipe: Recipe) -> tuple[LightningModule, list[Callback]]:
+    def preview(self, recipe: Recipe) -> dict[str, Any] | None:
+        """Return the figures of an untrained module on two batches, to see what it logs."""
+        module, trainer = self._prepare(recipe.merged({"trainer": {"limit_val_batches": 2}}), Harness())
+        data = self._resplit({})
+        try:
+            if "datamodule" in data:
+                return _validated(trainer, module, datamodule=data["datamodule"])
+            return _validated(trainer, module, dataloaders=data["val_dataloaders"])
+        except Exception:  # it may be set up for a fit only, and the trials will show
+            return None
+
+    def _prepare(self, recipe: Recipe, harness: Harness) -> tuple[LightningModule, Any]:
         seed_everything(recipe.get("seed", 0), verbose=False)
         entries.check_entry_names(recipe, None)
         if recipe.get("regularize.weight_decay") is not None:
             raise recipe.error("regularize.weight_decay", "belongs to your module's optimizer. Pass it under `model`.")
-        supplied = {"num_classes": self.data.num_classes} if isinstance(self.data, DataModule) else {}
-        built = entries.build_entries(recipe, None, supplied).values()
-        callbacks = [entry for entry in built if isinstance(entry, Callback)]
-        if recipe.get("regularize.label_smoothing") is not None:
-            with recipe.blame("regularize.label_smoothing"):
-                callbacks.append(
-                    entries.construct(LabelSmoothing, recipe.section("regularize.label_smoothing"), supplied)
-                )
+        supplied = {"num_classes": self.data.num_classes or None} if isinstance(self.data, DataModule) else {}
+        built = entries.build_entries(recipe, None, supplied)
+        for name, entry in built.items():
+            if not entries.is_callback(entry):
+                raise recipe.error(f"regularize.{name}", "is not a callback. Give transforms to your own data.")
         with recipe.blame("model"):
-            return entries.construct(self.module, recipe.section("model"), {}), callbacks
+            module = entries.construct(self.module, recipe.section("model"), {})
+        settings = copy.deepcopy(trainer_settings(recipe, is_own_module=True))
+        theirs = settings.pop("callbacks", [])
+        callbacks = [*(theirs if isinstance(theirs, list | tuple) else [theirs]), *built.values(), *harness.callbacks]
+        quiet = {
+            "enable_checkpointing": any(isinstance(c, classes("callbacks.Checkpoint")) for c in callbacks),
+            "enable_model_summary": False,
+            "num_sanity_val_steps": 0,
+            "logger": False,
+        }
+        settings = (
+            quiet | settings | harness.trainer_arguments() | ({"logger": harness.loggers} if harness.loggers else {})
+        )
+        callbacks = [c for c in callbacks if not isinstance(c, classes("callbacks.ProgressBar"))]
+        return module, package_of(module).Trainer(**settings, callbacks=callbacks)
 
     def fit(self, recipe: Recipe, harness: Harness) -> Fitted:
         if harness.test:
             raise InputError("A study of your own module scores the validation data only.")
-        module, callbacks = self._prepare(recipe)
-        quiet = {"enable_checkpointing": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-        settings: dict[str, Any] = quiet | trainer_settings(recipe) | harness.trainer_arguments()
-        trainer = Trainer(**settings, callbacks=[*callbacks, *harness.callbacks], logger=harness.loggers or False)
-        data = self._resplit(without_nulls(recipe.section("data")))
-        trainer.fit(module, **data)
+        module, trainer = self._prepare(recipe, harness)
+        trainer.fit(module, **self._resplit(without_nulls(recipe.section("data"))))
         trainer.loggers = []
         val = trainer.val_dataloaders
-        scores: Mapping[str, float] = trainer.validate(module, val, verbose=False)[0]
 
         @torch.no_grad()
         def outputs() -> tuple[Tensor, Tensor]:
-            pairs = [(module.eval()(x.to(module.device)).float().cpu(), y.cpu()) for x, y in val]  # type: ignore[union-attr]
+            pairs = [_answered(module.eval(), batch) for batch in val]
             return torch.cat([x for x, _ in pairs]), torch.cat([y for _, y in pairs])
 
-        return Fitted({name.replace("val/", "val_"): value for name, value in scores.items()}, outputs)
+        return Fitted(_validated(trainer, module, dataloaders=val), outputs)
 
     def _resplit(self, changes: dict[str, Any]) -> dict[str, Any]:
         """Return `fit`'s arguments for the data, with a study's `fold` or `resample`."""
         changes.pop("seed", None)  # the user's own splits stay
         if isinstance(self.data, DataModule):
             return {"datamodule": self.data.with_splits(**changes)}
-        if isinstance(self.data, LightningDataModule):
-            if not changes:
-                return {"datamodule": copy.copy(self.data)}
-            self.data.prepare_data()
-            self.data.setup("fit")
-            train, val = self.data.train_dataloader(), self.data.val_dataloader()
-        else:
-            train, val = self.data
-        if "fold" in changes:
-            held = np.random.default_rng(0).permutation(len(train.dataset)) % changes["fold"][1] == changes["fold"][0]
-            train, val = (_on_rows(train, np.flatnonzero(~held), True), _on_rows(train, np.flatnonzero(held), False))
-        if "resample" in changes:
-            count = len(train.dataset)
-            train = _on_rows(train, np.random.default_rng(changes["resample"]).integers(count, size=count), True)
-        return {"train_dataloaders": train, "val_dataloaders": val}
+        data: Any = copy.copy(self.data)
+        if not isinstance(data, classes("LightningDataModule")):
+            train, val = map(loaders.fresh_copy, data)
+            train, val = _resplit_loaders(train, val, changes)
+            return {"train_dataloaders": train, "val_dataloaders": val}
+        if changes:  # it stays a DataModule, whose hooks may prepare the batches
+            data.prepare_data()
+            data.setup("fit")
+            train, val = _resplit_loaders(data.train_dataloader(), data.val_dataloader(), changes)
+            data.train_dataloader, data.val_dataloader = lambda: train, lambda: val
+        return {"datamodule": data}
 
 
-def _on_rows(loader: DataLoader[Any], rows: np.ndarray, shuffle: bool) -> DataLoader[Any]:
-    return DataLoader(
-        Subset(loader.dataset, rows.tolist()),
-        loader.batch_size,
-        shuffle,
-        collate_fn=loader.collate_fn,
-        drop_last=loader.drop_last and shuffle,
-    )
+def _resplit_loaders(train: Any, val: Any, changes: dict[str, Any]) -> tuple[Any, Any]:
+    if "fold" in changes:
+        train, val = loaders.folded(train, *changes["fold"])
+    return loaders.resampled(train, changes["resample"]) if "resample" in changes else train, val
+
+
+def _validated(trainer: Any, module: LightningModule, **data: Any) -> dict[str, Any]:
+    scores = {name: value for part in trainer.validate(module, verbose=False, **data) for name, value in part.items()}
+    return scores | {MODES: declared_modes(trainer)}
+
+
+def _answered(module: LightningModule, batch: Any) -> tuple[Tensor, Tensor]:
+    tensors, target = tensors_in(batch), find_target(batch)
+    if target is None:
+        raise InputError("bias_variance calls `forward`, so it needs batches of inputs and labels.")
+    inputs = (tensors[path].to(module.device) for path in find_inputs(batch, None, target))
+    return module(*inputs).float().cpu(), tensors[target].cpu()
 
 
 Experiment = RecipeExperiment | OwnExperiment

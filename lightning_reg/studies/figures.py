@@ -6,7 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from lightning_reg.report.figures import BLUE, GREY, ORANGE, Rows, panels
+from lightning_reg.diagnostics.pictures import BLUE, GREY, ORANGE, panels
+from lightning_reg.report.figures import Rows
 from lightning_reg.studies.grids import Grid
 
 

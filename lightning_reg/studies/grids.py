@@ -1,32 +1,17 @@
 """The values to try for a setting."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.core.strength import DECADES, Tried
 from lightning_reg.recipe.recipe import Recipe, nested, parse_override
+from lightning_reg.studies.declarations import Declared, declared
 
 Over = str | Sequence[str] | Mapping[str, Sequence[Any] | None]
 Scale = Literal["log", "linear", "window", "choice"]
-
-_RATES = ("p", "rate", "dropout", "drop_rate", "drop_path_rate", "epsilon", "label_smoothing", "warmup")
-# By the last part of a key. Any other number is a strength, on a factor-of-ten grid.
-_GRIDS: dict[str, tuple[Scale, list[Any]]] = {
-    **dict.fromkeys(_RATES, ("linear", [0.0, 0.1, 0.2, 0.3, 0.4, 0.5])),
-    "decay": ("window", [0.9, 0.99, 0.999, 0.9999]),
-    "momentum": ("window", [0.5, 0.9, 0.99]),
-    "start": ("linear", [0.25, 0.5, 0.75]),
-    "until": ("linear", [0.0, 0.2, 0.4, 0.6, 0.8]),
-    "lr": ("log", [1e-5, 1e-4, 1e-3, 1e-2, 1e-1]),
-    "radius": ("log", [0.1, 1.0, 10.0]),
-    "magnitude": ("linear", [3, 6, 9, 12, 15]),
-}
-_COUNTS = ("num_ops", "padding", "degree", "depth", "freq_masks", "time_masks", "top_k")
-_STRENGTHS = [10.0**power for power in range(-5, 2)]
-# A regulariser is refused at a strength of 0, so there 0 stands for leaving it out.
-_OFF_AT_ZERO = ("p", "rate", "epsilon", "std", "rho", "until")
 
 
 @dataclass
@@ -35,6 +20,7 @@ class Grid:
     scale: Scale
     values: list[Any]
     is_users: bool = False
+    limit: float = field(default=math.inf, repr=False)  # the repr names a stored search
 
     def _place(self, value: float) -> float:
         return math.log10(value) if self.scale == "log" else -math.log10(1 - value) if self.scale == "window" else value
@@ -57,8 +43,7 @@ class Grid:
         if len(values) < 2 or not self.is_edge(value):
             return None
         further = self._value(2 * self._place(value) - self._place(values[1] if value == values[0] else values[-2]))
-        highest = 1 if self.key.rpartition(".")[2] in (*_RATES, "start", "until") else math.inf
-        return further if self.is_whole <= further < highest and further not in values else None
+        return further if self.is_whole <= further < self.limit and further not in values else None
 
     def around(self, value: Any) -> list[Any]:
         """Return the values halfway to each neighbour."""
@@ -78,37 +63,39 @@ class Grid:
 
 def with_values(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     for key, value in values.items():
-        entry, _, name = key.rpartition(".")
-        is_off = value == 0 and name in _OFF_AT_ZERO and entry.startswith("regularize.")
-        recipe = recipe.merged(nested(entry, False) if is_off else nested(key, value), "--over")
+        recipe = recipe.merged(nested(key, value), "--over")
     return recipe
 
 
-def grids_for(over: Over, recipe: Recipe) -> list[Grid]:
+def grids_for(over: Over, recipe: Recipe, module: Callable[..., Any] | None = None) -> list[Grid]:
     """Take keys, `KEY=a,b,c` strings, or a mapping from keys to their values."""
     if not isinstance(over, Mapping):
         pairs = (item.partition("=") for item in ([over] if isinstance(over, str) else over))
         over = {key: parse_override(f"values=[{text}]")["values"] if text else None for key, _, text in pairs}
-    return [_grid(key, values, recipe) for key, values in over.items()]
+    return [_grid(key, values, declared(key, recipe, module)) for key, values in over.items()]
 
 
-def _grid(key: str, values: Sequence[Any] | None, recipe: Recipe) -> Grid:
-    name, current = key.rpartition(".")[2], recipe.get(key)
-    if values is not None:
-        values = [value.item() if hasattr(value, "item") else value for value in values]
-        if not all(type(value) in (int, float) for value in values):
-            return Grid(key, "choice", values, is_users=True)
-        spans_decades = min(values) > 0 and max(values) >= 20 * min(values)
-        is_window = name == "decay" and max(values) < 1
-        return Grid(
-            key, "window" if is_window else "log" if spans_decades else "linear", sorted(set(values)), is_users=True
-        )
-    if name in _GRIDS:
-        return Grid(key, _GRIDS[name][0], list(_GRIDS[name][1]))
-    if name in _COUNTS:
-        return Grid(key, "linear", list(range(1, 7)))
-    if type(current) is int and name not in ("weight_decay", "l1", "l2") and not name.endswith("alpha"):
-        return Grid(key, "log", sorted({max(1, round(current * factor)) for factor in (0.25, 0.5, 1, 2, 4)}))
+def _grid(key: str, values: Sequence[Any] | None, setting: Declared) -> Grid:
+    if values is None:
+        tried = setting.tried or _around(key, setting.current)
+        return Grid(key, tried.scale, list(tried.values), limit=setting.limit)
+    values = [value.item() if hasattr(value, "item") else value for value in values]
+    if not all(type(value) in (int, float) for value in values):
+        return Grid(key, "choice", values, is_users=True)
+    scale: Scale = "log" if min(values) > 0 and max(values) >= 20 * min(values) else "linear"
+    if setting.tried and setting.tried.scale == "window" and max(values) < 1:
+        scale = "window"
+    return Grid(key, scale, sorted(set(values)), is_users=True)
+
+
+def _around(key: str, current: Any) -> Tried:
+    """Go by the present value of a setting that declares nothing, such as an argument of a user's module."""
     if current is not None and type(current) not in (int, float):
         raise InputError(f"{key}: is not a number. Name a number inside it, or give its values: --over {key}=a,b,c.")
-    return Grid(key, "log", list(_STRENGTHS))
+    if current and type(current) is int:
+        return Tried("log", tuple(sorted({max(1, round(current * factor)) for factor in (0.25, 0.5, 1, 2, 4)})))
+    if current and 0.9 <= current < 1:
+        return Tried("window", (0.5, 0.9, 0.99, 0.999))
+    if current and 0.05 <= current < 0.9:
+        return Tried("linear", (0.01, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7))
+    return DECADES

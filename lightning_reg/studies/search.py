@@ -2,19 +2,18 @@
 
 import hashlib
 import statistics
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_reg.diagnostics.advice import higher_is_better
+from lightning_reg.engine.packages import Callback
+from lightning_reg.engine.run_state import declared_modes, is_checking
+from lightning_reg.studies.criterion import MODES, Criterion
 from lightning_reg.studies.grids import Grid, with_values
 from lightning_reg.studies.study import Study
 from lightning_reg.studies.trial import Pruned, Scores, Trial
-
-MetricChoice = Callable[[Mapping[str, Any]], str]
 
 
 @dataclass
@@ -30,20 +29,17 @@ def fold_trials(study: Study, values: dict[str, Any], folds: int | None) -> list
     return [Trial(f"{name}, fold {fold}", recipe.merged({"data": {"fold": [fold, folds]}})) for fold in range(folds)]
 
 
-def _as_loss(scores: Mapping[str, Any], choose: MetricChoice) -> float:
-    metric = choose(scores)
-    return float(scores[metric]) * (-1 if higher_is_better(metric) else 1)
-
-
 class _Pruning(Callback):
-    def __init__(self, trial: Any, choose: MetricChoice) -> None:
-        self._trial, self._choose, self._checks = trial, choose, 0
+    def __init__(self, trial: Any, criterion: Criterion) -> None:
+        self._trial, self._criterion, self._checks = trial, criterion, 0
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
+        if not is_checking(trainer):
             return
         self._checks += 1
-        self._trial.report(_as_loss(trainer.callback_metrics, self._choose), self._checks)
+        self._trial.report(
+            self._criterion.as_loss({**trainer.callback_metrics, MODES: declared_modes(trainer)}), self._checks
+        )
         # A regularised run starts slower and ends better, so its first third says nothing.
         if trainer.global_step >= trainer.estimated_stepping_batches / 3 and self._trial.should_prune():
             raise Pruned
@@ -61,7 +57,7 @@ def _open_search(study: Study, name: str, seed: int) -> Any:
 
 
 def _try_one(
-    study: Study, name: str, grids: list[Grid], folds: int | None, choose: MetricChoice, seed: int, slot: int
+    study: Study, name: str, grids: list[Grid], folds: int | None, criterion: Criterion, seed: int, slot: int
 ) -> None:
     from optuna.trial import TrialState
 
@@ -69,7 +65,7 @@ def _try_one(
     asked = search.ask()
     values = {grid.key: grid.suggest(asked) for grid in grids}
     trials = fold_trials(study, values, folds)
-    trials[0].callbacks.append(_Pruning(asked, choose))
+    trials[0].callbacks.append(_Pruning(asked, criterion))
     results: list[Scores] = []
     while len(results) < len(trials) and not (results and "failure" in results[-1]):
         results.append(study.run_here(trials[len(results)], slot))
@@ -77,13 +73,15 @@ def _try_one(
     if "failure" in results[-1]:  # to the sampler a diverged trial is as poor as a pruned one
         search.tell(asked, state=TrialState.PRUNED)
     else:
-        search.tell(asked, statistics.fmean(_as_loss(scores, choose) for scores in results))
+        search.tell(asked, statistics.fmean(map(criterion.as_loss, results)))
 
 
 def search_jointly(
-    study: Study, grids: list[Grid], folds: int | None, count: int, choose: MetricChoice, metric: str | None
+    study: Study, grids: list[Grid], folds: int | None, count: int, criterion: Criterion
 ) -> list[Candidate]:
-    question = (study.file_of(Trial("", study.recipe)).stem, grids, folds, metric)
+    question: tuple[Any, ...] = (study.file_of(Trial("", study.recipe)).stem, grids, folds, criterion.metric)
+    if criterion.mode is not None:  # a search in the other direction is another one
+        question += (criterion.mode,)
     name = hashlib.sha256(repr(question).encode()).hexdigest()[:16]
 
     def finished() -> list[Any]:
@@ -91,7 +89,7 @@ def search_jointly(
 
     started = len(_open_search(study, name, 0).trials)
     seeds = range(started, started + count - len(finished()))
-    study.side_by_side(partial(_try_one, study, name, grids, folds, choose), seeds)
+    study.side_by_side(partial(_try_one, study, name, grids, folds, criterion), seeds)
     candidates = [Candidate(**trial.user_attrs["candidate"]) for trial in finished()]
     failed = ((c.values, c.folds[-1].get("failure", "pruned")) for c in candidates)
     study.failures += [f"{values} {failure}" for values, failure in failed if failure != "pruned"]

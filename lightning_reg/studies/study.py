@@ -15,12 +15,14 @@ from lightning_reg.core.errors import InputError, RunError
 from lightning_reg.core.files import write_text
 from lightning_reg.core.folder import claim_folder, read_json, write_json, write_rows
 from lightning_reg.core.process import start_quickly
+from lightning_reg.core.progress import progress_bar
+from lightning_reg.core.regularizer import name_of
 from lightning_reg.data.memo import remember_for
-from lightning_reg.recipe.recipe import Recipe, load_recipe
+from lightning_reg.recipe.recipe import Recipe, described, is_object, load_recipe
 from lightning_reg.report.wording import easing
-from lightning_reg.runs.progress import progress_bar
 from lightning_reg.runs.request import anchored
 from lightning_reg.runs.tracking import Tracker
+from lightning_reg.studies.criterion import MODES, Criterion
 from lightning_reg.studies.experiment import Experiment, OwnExperiment, RecipeExperiment
 from lightning_reg.studies.trial import Scores, Trial, quiet, run_trial
 
@@ -52,6 +54,18 @@ def _shown(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
 
 
+def _by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Name a list of callbacks as a recipe would. A second one of a kind ends in `_2`."""
+    named: dict[str, Any] = {}
+    for callback in callbacks:
+        if not is_object(callback):
+            raise InputError(f"regularize: should be a mapping of settings, or a list of callbacks; got {callback!r}.")
+        name = name_of(type(callback))
+        count = 1 + sum(type(other) is type(callback) for other in named.values())
+        named[name if count == 1 else f"{name}_{count}"] = callback
+    return named
+
+
 class Study:
     """Use it in a `with` block. Given the folder of an earlier study of its kind, it continues that one."""
 
@@ -64,7 +78,10 @@ class Study:
             raise InputError(f"jobs: should be at least 1, got {jobs}.")
         if isinstance(recipe, Mapping):
             base = load_recipe(recipe["extends"]) if "extends" in recipe else Recipe("study")
-            recipe = base.merged({key: value for key, value in recipe.items() if key != "extends"}, "")
+            settings = {key: value for key, value in recipe.items() if key != "extends"}
+            if isinstance(settings.get("regularize"), list | tuple):
+                settings["regularize"] = _by_name(settings["regularize"])
+            recipe = base.merged(settings, "")
         elif not isinstance(recipe, Recipe):
             recipe = load_recipe(recipe)
         self.kind, self.recipe = kind, anchored(recipe)
@@ -80,7 +97,7 @@ class Study:
         remember_for(self._id)
         return self
 
-    def open(self, examples: Iterable[Recipe]) -> None:
+    def open(self, examples: Sequence[Recipe], criterion: Criterion | None = None) -> None:
         """Find the mistakes in some of the recipes to come, and only then make the folder."""
         with quiet():
             for recipe in examples:
@@ -88,6 +105,8 @@ class Study:
                 findings = self.experiment.check(recipe)
                 if findings and not self._easing:
                     self._easing = easing(findings)
+            if criterion and criterion.may_lack_a_mode and (figures := self.experiment.preview(examples[0])):
+                criterion.mode_in(figures)
         manifest = Path(self._out or "").expanduser() / "study.json"
         if self._out and manifest.is_file() and read_json(manifest)["study"] == self.kind:
             self.folder = manifest.parent
@@ -104,7 +123,7 @@ class Study:
 
     def file_of(self, trial: Trial) -> Path:
         settings = {key: value for key, value in trial.recipe.settings.items() if key != "wandb"}
-        identity = json.dumps([settings, trial.test, trial.keep_outputs], sort_keys=True, default=str)
+        identity = json.dumps([described(settings), trial.test, trial.keep_outputs], sort_keys=True, default=str)
         return self.folder / "trials" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
 
     def run_here(self, trial: Trial, slot: int = 0) -> Scores:
@@ -138,7 +157,8 @@ class Study:
         result.notes += [self._easing] if self._easing else []
         result.notes += [f"Left out: {failure}" for failure in dict.fromkeys(self.failures)]
         write_rows(
-            self.folder / "results.csv", [{k: v for k, v in run.items() if k != "format_version"} for run in runs]
+            self.folder / "results.csv",
+            [{k: v for k, v in run.items() if k not in ("format_version", MODES)} for run in runs],
         )
         columns = list(dict.fromkeys(name for row in result.rows for name in row))
         values = {"result": result, "columns": columns, "figure": figure, "recipe": self.recipe.as_yaml()}

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
-from lightning_reg.core.errors import InputError, suggest
 from lightning_reg.core.files import replacing
 from lightning_reg.core.folder import write_json
 from lightning_reg.data.memo import remember_for
@@ -36,16 +35,10 @@ class Trial:
     callbacks: list[Callback] = field(default_factory=list)
 
 
-def check_metric(metric: str, scores: Mapping[str, Any]) -> None:
-    if metric not in scores:
-        known = (name for name in scores if name.startswith(("val_", "test_")) and not name.endswith("samples"))
-        raise InputError(f"metric: the runs have no {metric!r}. {suggest(metric, known)}")
-
-
 @contextmanager
 def quiet() -> Iterator[None]:
     """Keep Lightning's notices from being repeated for every trial."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    loggers = list(map(logging.getLogger, ("lightning.pytorch", "lightning.fabric", "pytorch_lightning")))
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.ERROR)

@@ -2,13 +2,12 @@ import threading
 
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
 import lightning_reg as reg
-from tests.toys import Record, Toy, assert_same, fit, loaders, net, save_all, val_loss
+from tests.toys import L, Record, Toy, assert_same, fit, loaders, net, save_all, val_loss
 
 
 def moving_average(history, decays):
@@ -99,7 +98,7 @@ def test_an_optimizer_that_calls_its_parent_is_one_update():
 
 
 def grad_scaler():
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=128.0))
+    return L.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=128.0))
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -150,7 +149,13 @@ class Awkward(Toy):
 
 def test_every_kind_of_tensor_survives():
     module, history = fit_recorded([reg.EMA(0.9, warmup=False), save_all()], make=Awkward)
-    assert_same(module, moving_average(history, [0.9] * 16), **CLOSE)
+    assert_same(
+        module,
+        moving_average(history, [0.9] * 16)
+        | {"rebound": torch.tensor(16.0)}
+        | {k: history[0][k] for k in ("mask", "phase")},
+        **CLOSE,
+    )
     assert (module.large_count, module.scratch) == (2**40 + 17, 16)
     stored = torch.load("checkpoints/step=16.ckpt")["state_dict"]
     assert stored["net.1.branch.0.weight"].data_ptr() == stored["net.2.branch.0.weight"].data_ptr()

@@ -1,17 +1,20 @@
+import copy
 import warnings
 from functools import partial
 
-import lightning as L
 import pytest
 import timm
 import torch
 import torchvision
+import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lightning_reg as reg
 from lightning_reg.nn.overrides import Overrides
-from lightning_reg.nn.stochastic_depth import DroppedBlock, draw_kept, find_blocks
-from tests.toys import Block, Toy, assert_same, fit, loaders
+from lightning_reg.nn.residual_blocks import find_blocks
+from lightning_reg.nn.stochastic_depth import DroppedBlock, draw_kept
+from tests.toys import Block, L, Toy, assert_same, differ, fit, loaders, variant
 
 FAMILIES = {
     "resnet": ("resnet18", {"channels": (8, 8, 8, 8)}, 8),
@@ -68,8 +71,8 @@ def test_a_blocks_expected_output_is_its_output_in_evaluation(family):
         hook.remove()
         expected = block(inputs[0])
         DroppedBlock(block, Overrides()).set_rate(0.25)
-        block.training = True
-        outputs = block(inputs[0].expand(8, *inputs[0].shape[1:]))  # two of the eight are dropped
+    block.training = True
+    outputs = block(inputs[0].expand(8, *inputs[0].shape[1:]))  # two of the eight are dropped
     assert sum(torch.equal(row, inputs[0][0]) for row in outputs) == 2
     torch.testing.assert_close(outputs.mean(0, keepdim=True), expected)
 
@@ -269,3 +272,125 @@ def test_a_time_first_transformer_layer_drops_samples():
     kept = (outputs != x).flatten(2).any(2).all(0)
     assert kept.sum() == 2
     torch.testing.assert_close(outputs[:, kept], (2 * whole - x)[:, kept])
+
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+BART = {"vocab_size": 20, "d_model": 8, "encoder_layers": 2, "decoder_layers": 1, "encoder_attention_heads": 2}
+BART |= {"decoder_attention_heads": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+# Each with the settings that hold its rates.
+HUGGING_FACE = {
+    "bert": (SIZES, ["hidden_dropout_prob", "attention_probs_dropout_prob"]),
+    "llama": (SIZES, ["attention_dropout"]),
+    "gpt2": ({"vocab_size": 20, "n_embd": 8, "n_layer": 2, "n_head": 2}, ["resid_pdrop", "embd_pdrop", "attn_pdrop"]),
+    "bart": (BART, ["dropout", "attention_dropout", "activation_dropout"]),
+    "opt": (SIZES | {"ffn_dim": 8, "word_embed_proj_dim": 8}, ["dropout", "attention_dropout"]),
+    "falcon": (SIZES, ["hidden_dropout", "attention_dropout"]),
+    "deberta-v2": (SIZES, ["hidden_dropout_prob", "attention_probs_dropout_prob"]),
+    "t5": ({"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}, ["dropout_rate"]),
+}
+
+
+def fit_hugging_face(callbacks, kind, rate, training):
+    class Encoding(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            sizes, rates = HUGGING_FACE[kind]
+            config = transformers.AutoConfig.for_model(kind, **sizes, **dict.fromkeys(rates, rate))
+            self.net = transformers.AutoModel.from_config(config).train(training)
+
+        def training_step(self, ids):
+            torch.manual_seed(0)
+            more = {"decoder_input_ids": ids} if self.net.config.is_encoder_decoder else {}
+            self.seen = self.net(input_ids=ids, attention_mask=ids > 3, use_cache=False, **more).last_hidden_state
+            return self.seen[..., 0].mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    ids = torch.arange(48).view(8, 6) % 16 + 4
+    return fit(callbacks, make=Encoding, data=lambda: (torch.utils.data.DataLoader(ids, 8),), max_epochs=2)[0]
+
+
+@pytest.mark.parametrize("kind", HUGGING_FACE)
+@pytest.mark.parametrize("training", [True, False])
+def test_dropout_on_a_hugging_face_net_is_what_its_configuration_would_give(kind, training):
+    ours = fit_hugging_face([reg.DropoutSchedule(0.3)], kind, 0.0, training)
+    assert_same(ours, fit_hugging_face([], kind, 0.3, True))
+    assert {layer.training for layer in ours.net.modules()} == {training}
+    assert all(getattr(ours.net.config, name) == 0 for name in HUGGING_FACE[kind][1])
+
+
+@pytest.mark.parametrize("kind", HUGGING_FACE)
+def test_hugging_faces_layers_are_found_and_dropped_also_in_evaluation_mode(kind):
+    dropped = [fit_hugging_face([reg.StochasticDepth(0.5)], kind, 0.0, training) for training in (True, False)]
+    assert_same(*dropped)
+    assert differ(dropped[0], fit_hugging_face([], kind, 0.0, True))
+
+
+@pytest.mark.parametrize("how", ["frozen", "in no optimizer", "under no_grad", "nested"])
+@pytest.mark.parametrize(
+    "make_callback", [partial(reg.StochasticDepth, 0.5, blocks=Block), partial(reg.DropoutSchedule, 0.5)]
+)
+def test_a_teacher_is_spared(how, make_callback):
+    class Distilling(Toy):
+        def __init__(self):
+            super().__init__(norm=False, dropout=0)
+            teacher = (
+                copy.deepcopy(self.net)
+                .train(how == "frozen")
+                .requires_grad_(how in ("in no optimizer", "under no_grad"))
+            )
+            self.teacher = nn.ModuleDict({"net": teacher, "head": nn.Linear(3, 3)}) if how == "nested" else teacher
+            self.repeats = set()
+
+        def training_step(self, batch, batch_idx):
+            teacher = self.teacher["net"] if how == "nested" else self.teacher
+            with torch.set_grad_enabled(how != "under no_grad"):
+                self.repeats.add(("teacher", torch.equal(teacher(batch[0]), teacher(batch[0]))))
+            self.repeats.add(("student", torch.equal(self(batch[0]), self(batch[0]))))
+            return super().training_step(batch, batch_idx)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam((self.net if how == "in no optimizer" else self).parameters())
+
+    assert fit([make_callback()], make=Distilling)[0].repeats == {("teacher", True), ("student", False)}
+
+
+def test_a_frozen_net_drops_only_when_it_is_named_or_unfrozen():
+    class Probing(Toy):
+        def __init__(self):
+            super().__init__(norm=False, dropout=0)
+            self.net.requires_grad_(False)
+            self.head, self.rates = nn.Sequential(nn.Dropout(0), nn.Linear(3, 3)), []
+
+        def on_train_epoch_start(self):
+            self.net.requires_grad_(self.current_epoch > 0)
+
+        def forward(self, x):
+            self.rates += [self.net[3].p] * self.training
+            return self.head(self.net(x))
+
+    assert fit([reg.DropoutSchedule(0.5)], make=Probing, max_epochs=2)[0].rates == [0] * 4 + [0.5] * 4
+    assert fit([reg.DropoutSchedule(0.5, include="net")], make=Probing, max_epochs=1)[0].rates == [0.5] * 4
+    with pytest.raises(reg.InputError, match="no dropout to set in a net that trains"):
+        fit([reg.DropoutSchedule(0.5, exclude="head")], make=Probing)
+
+
+@pytest.mark.parametrize(
+    "make_callback", [partial(reg.StochasticDepth, 0.5, blocks=Block), partial(reg.DropoutSchedule, 0.5)]
+)
+def test_layers_that_never_run_are_refused(make_callback):
+    with pytest.raises(reg.InputError, match="`training_step` (does not run|runs none)"):
+        fit([make_callback()], make=variant(forward=lambda self, x: self.net[4](self.net[0](x))))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing_changes_nothing(reentrant):
+    def forward(self, x):
+        return checkpoint(self.net[1:], self.net[0](x), use_reentrant=reentrant)
+
+    def trained(make):
+        stack = [reg.StochasticDepth(0.5, blocks=Block), reg.DropoutSchedule(0.5)]
+        return fit(stack, make=lambda: make(norm=False).eval(), limit_val_batches=0)[0]
+
+    assert_same(trained(variant(forward=forward)), trained(Toy), rtol=0, atol=1e-5)

@@ -1,14 +1,12 @@
 import math
 
-import lightning as L
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch import callbacks
 
 import lightning_reg as reg
-from tests.toys import Record, Toy, assert_same, fit, save_all, val_loss
+from tests.toys import L, Record, Toy, assert_same, fit, save_all, val_loss
 
 
 def scripted(losses):
@@ -44,7 +42,9 @@ def test_the_textbook_curve_stops_after_the_11th_check_and_restores_the_8th():
 def test_restores_on_every_ending(ending):
     class RunOutOfTime(L.Callback):
         def on_train_batch_start(self, trainer, *args):
-            for timer in (c for c in trainer.callbacks if isinstance(c, callbacks.Timer) and trainer.global_step == 9):
+            for timer in (
+                c for c in trainer.callbacks if isinstance(c, L.callbacks.Timer) and trainer.global_step == 9
+            ):
                 timer._offset = 10**6
 
     module, fitted = fit(
@@ -120,7 +120,7 @@ def test_two_that_restore_are_refused():
 )
 def test_stops_where_lightnings_own_does(losses, arguments, options):
     outcomes = []
-    for kind in (callbacks.EarlyStopping, reg.EarlyStopping):
+    for kind in (L.callbacks.EarlyStopping, reg.EarlyStopping):
         stopper = kind("val_loss", **arguments)
         _, fitted = fit(
             [stopper], make=scripted(losses), max_epochs=6, limit_train_batches=2 + 2 * bool(options), **options

@@ -3,16 +3,13 @@
 import pickle
 from functools import partial
 
-import lightning as L
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
 
 import lightning_reg as reg
-from tests.toys import CALLBACKS, Toy, assert_same, differ, fit, loaders, make_callback, save_all, trainer, val_loss
+from tests.toys import CALLBACKS, L, Toy, assert_same, differ, fit, loaders, make_callback, save_all, trainer, val_loss
 
 every = pytest.mark.parametrize("name", CALLBACKS)
 OBSERVERS = ("ExactResume", "OverfitMonitor")
@@ -96,7 +93,7 @@ def test_compiles_without_a_storm_of_recompiles(name):
 
 @pytest.mark.parametrize("name", sorted(set(CALLBACKS) - {"EarlyStopping", *OBSERVERS}))
 def test_logs_its_strength(name):
-    _, fitted = fit([make_callback(name)], logger=CSVLogger("."), log_every_n_steps=2)
+    _, fitted = fit([make_callback(name)], logger=L.loggers.CSVLogger("."), log_every_n_steps=2)
     logged = [key for key in fitted.callback_metrics if key.startswith("reg/")]
     assert logged
     assert all(key in open(f"{fitted.logger.log_dir}/metrics.csv").readline() for key in logged)  # noqa: PTH123, SIM115
@@ -108,7 +105,9 @@ def test_order_never_matters_and_what_was_scored_is_delivered(tmp_path_factory, 
     names = sorted(names | {"EarlyStopping"})
     results = []
     for order in (names, data.draw(st.permutations(names))):
-        saver = ModelCheckpoint(tmp_path_factory.mktemp("best"), monitor="val_loss", save_weights_only=weights_only)
+        saver = L.callbacks.ModelCheckpoint(
+            tmp_path_factory.mktemp("best"), monitor="val_loss", save_weights_only=weights_only
+        )
         module, _ = fit([saver, *map(make_callback, order)], val_check_interval=interval)
         assert val_loss(module) == pytest.approx(min(module.val_losses), abs=1e-6)
         assert_same(Toy.load_from_checkpoint(saver.best_model_path, weights_only=True), module)
@@ -138,7 +137,7 @@ def test_the_learning_rate_finder_leaves_no_trace():
     plain, _ = fit(callbacks())
     L.seed_everything(0, verbose=False)
     module, tuned = Toy(), trainer(callbacks())
-    L.pytorch.tuner.Tuner(tuned).lr_find(module, *loaders(), num_training=20, update_attr=False)
+    L.tuner.Tuner(tuned).lr_find(module, *loaders(), num_training=20, update_attr=False)
     assert repr(module) == repr(plain)
     tuned.fit(module, *loaders())
     assert val_loss(module) == pytest.approx(min(module.val_losses), abs=1e-6)

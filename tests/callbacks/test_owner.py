@@ -2,27 +2,19 @@
 
 import itertools
 
-import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import (
-    EMAWeightAveraging,
-    ModelCheckpoint,
-    OnExceptionCheckpoint,
-    StochasticWeightAveraging,
-)
-from lightning.pytorch.strategies import FSDPStrategy
 
 import lightning_reg as reg
 from lightning_reg.engine.checks import check_company
-from tests.toys import Record, Toy, assert_same, differ, fit, loaders, save_all, trainer, val_loss, weights
+from tests.toys import L, Record, Toy, assert_same, differ, fit, loaders, save_all, trainer, val_loss, weights
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("weights_only", [False, True])
 @pytest.mark.parametrize("interval", [1.0, 0.5])
 def test_best_score_module_and_checkpoint_agree(order, weights_only, interval):
-    saver = ModelCheckpoint("best", monitor="val_loss", save_weights_only=weights_only)
+    saver = L.callbacks.ModelCheckpoint("best", monitor="val_loss", save_weights_only=weights_only)
     callbacks = [reg.EMA(0.8), reg.EarlyStopping(patience=3), saver]
     module, fitted = fit([callbacks[i] for i in order], max_epochs=30, val_check_interval=interval)
     best = min(module.val_losses)
@@ -53,7 +45,10 @@ def test_all_of_validation_sees_one_set_of_weights_and_training_the_live_ones():
 
 @pytest.mark.parametrize(
     "make_saver",
-    [lambda: OnExceptionCheckpoint(".", "failed"), lambda: ModelCheckpoint(".", "failed", save_on_exception=True)],
+    [
+        lambda: L.callbacks.OnExceptionCheckpoint(".", "failed"),
+        lambda: L.callbacks.ModelCheckpoint(".", "failed", save_on_exception=True),
+    ],
 )
 def test_an_exception_in_validation_does_not_exchange_the_weights(make_saver):
     class Failing(Toy):
@@ -115,7 +110,7 @@ def test_swa_is_evaluated_ahead_of_ema_in_any_order(order):
     assert both.val_losses[:2] == fit([reg.EMA(0.8)])[0].val_losses[:2]
 
 
-@pytest.mark.parametrize("theirs", [EMAWeightAveraging, lambda: StochasticWeightAveraging(0.1)])
+@pytest.mark.parametrize("theirs", [L.callbacks.EMAWeightAveraging, lambda: L.callbacks.StochasticWeightAveraging(0.1)])
 def test_lightnings_averagers_are_refused(theirs):
     with pytest.raises(reg.InputError, match=r"Lightning's .*Averaging swaps weights"):
         fit([theirs(), reg.EarlyStopping()])
@@ -123,18 +118,10 @@ def test_lightnings_averagers_are_refused(theirs):
 
 def test_a_strategy_that_hides_the_weights_is_refused_by_name():
     fitted = trainer()
-    fitted._accelerator_connector.strategy = FSDPStrategy()
+    fitted._accelerator_connector.strategy = L.strategies.FSDPStrategy()
     with pytest.raises(reg.InputError, match="EMA does not work under FSDPStrategy"):
         check_company(fitted, [reg.EMA()])
     check_company(fitted, [reg.LabelSmoothing(3)])
-
-
-def test_lightning_builds_every_state_dict_through_the_one_patched_method():
-    _, fitted = fit()
-    fitted.strategy.lightning_module_state_dict = lambda: {"patched": True}
-    for weights_only in (True, False):
-        fitted.save_checkpoint("patched.ckpt", weights_only=weights_only)
-        assert torch.load("patched.ckpt")["state_dict"] == {"patched": True}
 
 
 def test_a_newer_checkpoint_is_refused():
@@ -150,7 +137,7 @@ def test_only_one_copy_of_the_weights_is_held_between_validations():
     class Counting(L.Callback):
         def on_train_batch_end(self, trainer, module, *args):
             self.swapped_out = trainer.callbacks[0].owner._live
-            self.held = sum(tensor.nbytes for tensor in ema.running().weights.values())
+            self.held = sum(tensor.nbytes for tensor in ema.average().values())
 
     ema, counting = reg.EMA(), Counting()
     module, _ = fit([ema, counting])

@@ -2,11 +2,9 @@
 
 from functools import partial
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import ElasticNet, Lasso, Ridge
 from torch import nn
@@ -14,7 +12,7 @@ from torch.optim import SGD, Adam, AdamW
 
 import lightning_reg as reg
 from tests import toys
-from tests.toys import Record, Toy, assert_same, fit, loaders
+from tests.toys import L, Record, Toy, assert_same, fit, loaders
 
 X, Y = (torch.tensor((a - a.mean(0)) / a.std(0), dtype=torch.float32) for a in load_diabetes(return_X_y=True))
 
@@ -106,7 +104,7 @@ def test_the_strength_is_the_same_under_accumulation_and_the_grad_scaler(fused):
     run = partial(solve, [reg.WeightPenalty(l1=0.01, l2=0.5)], partial(SGD, lr=0.1, fused=fused), 5)
     plain = run()
     assert_same(run(accumulate_grad_batches=4), plain, rtol=0, atol=1e-6)
-    scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
+    scaler = L.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
     assert_same(run(plugins=scaler), plain, rtol=0, atol=2e-3)
 
 

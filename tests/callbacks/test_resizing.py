@@ -1,8 +1,6 @@
-import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 from torch import nn
 from torch.nn import functional as F
@@ -11,11 +9,11 @@ from torch.utils.data import DataLoader
 import lightning_reg as reg
 from lightning_reg.callbacks.resizing import shrunk
 from lightning_reg.cli import main
-from lightning_reg.recipe.entries import switched_on
+from lightning_reg.recipe.entries import build_entries
 from lightning_reg.recipe.recipe import load_recipe
 from lightning_reg.studies.grids import grids_for, with_values
 from tests.commands import SMALL, image_folder
-from tests.toys import assert_same, fit, save_all
+from tests.toys import L, assert_same, fit, save_all
 
 
 class Pooled(L.LightningModule):
@@ -46,7 +44,7 @@ def pictures():
 
 @pytest.mark.parametrize("length", [{"max_epochs": 5}, {"max_steps": 10}])
 def test_training_images_grow_in_stages_and_validation_has_them_whole(length):
-    module, trainer = fit([reg.ProgressiveResizing()], Pooled, pictures, logger=CSVLogger("."), **length)
+    module, trainer = fit([reg.ProgressiveResizing()], Pooled, pictures, logger=L.loggers.CSVLogger("."), **length)
     assert module.trained == [(5, 10)] * 2 + [(6, 12)] * 4 + [(8, 16)] * 4
     assert module.validated == {(8, 16)}
     assert trainer.callback_metrics["reg/image_scale"] == 1
@@ -104,7 +102,7 @@ def test_tune_compares_shares_of_the_run_with_no_resizing():
     recipe = load_recipe("digits", ["regularize.progressive_resizing={}"])
     (grid,) = grids_for("regularize.progressive_resizing.until", recipe)
     assert (grid.values, grid.beyond(0.8)) == ([0, 0.2, 0.4, 0.6, 0.8], None)
-    assert "progressive_resizing" not in switched_on(with_values(recipe, {grid.key: 0.0}))
+    assert "progressive_resizing" not in build_entries(with_values(recipe, {grid.key: 0.0}), "image", {"size": 16})
 
 
 def test_bf16_starts_when_the_images_are_large_enough_for_it():
@@ -125,8 +123,8 @@ def test_what_it_cannot_work_with_is_named():
     with pytest.raises(reg.InputError, match="empty list"):
         fit([reg.ProgressiveResizing(input_key=[])], Pooled, pictures)
     with pytest.raises(reg.InputError, match="Lightning's EarlyStopping would end the run"):
-        fit([reg.ProgressiveResizing(), L.pytorch.callbacks.EarlyStopping("val_loss")], Pooled, pictures)
-    stop = L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda t, _: setattr(t, "should_stop", True))
+        fit([reg.ProgressiveResizing(), L.callbacks.EarlyStopping("val_loss")], Pooled, pictures)
+    stop = L.callbacks.LambdaCallback(on_train_epoch_end=lambda t, _: setattr(t, "should_stop", True))
     with pytest.warns(UserWarning, match="ended while ProgressiveResizing kept the images small"):
         fit([reg.ProgressiveResizing(), stop], Pooled, pictures)
     with pytest.raises(reg.InputError, match=r"needs float images.*\(12, 6\)"):

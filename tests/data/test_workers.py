@@ -37,3 +37,32 @@ def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named():
 def test_the_error_of_a_living_worker_stays_its_own():
     with pytest.raises(ConnectionResetError):
         batches(reset_connection)
+
+
+def noisy_table(workers=0):
+    rows = torch.utils.data.TensorDataset(torch.arange(80.0)[:, None], torch.arange(80) % 2)
+    return reg.TabularDataModule(rows, batch_size=8, transform=reg.augment.FeatureNoise(0.5), num_workers=workers)
+
+
+def test_each_epoch_has_another_order_of_the_same_samples():
+    data = noisy_table()
+    data.transform = None
+    loader = data.train_dataloader()
+    first, second = (torch.cat([x for x, _ in loader]).flatten() for _ in range(2))
+    assert torch.equal(first.sort().values, second.sort().values)
+    assert (first != second).float().mean() > 0.8
+
+
+def test_a_changed_strength_reaches_the_workers_and_a_checkpoint():
+    def epochs(data):
+        loader = data.train_dataloader()
+        first = torch.cat([x for x, _ in loader])
+        data.transform.std = 50
+        return first, torch.cat([x for x, _ in loader])
+
+    data, resumed = noisy_table(workers=1), noisy_table()
+    first, second = found = epochs(data)
+    torch.testing.assert_close(found, epochs(noisy_table()))
+    assert second.std() > 20 * first.std()
+    resumed.load_state_dict(data.state_dict())
+    assert resumed.transform.std == 50

@@ -59,7 +59,7 @@ def test_balanced_weights_come_from_the_training_split():
         TensorDataset(torch.randn(100, 6), torch.tensor([0] * 60 + [1] * 20 + [2] * 20)), test_fraction=0
     )
     module, _ = fit(make=partial(classifier, class_weights="balanced"), data=lambda: data, max_epochs=1)
-    assert module._class_weights.tolist() == pytest.approx([5 / 9, 5 / 3, 5 / 3])
+    assert module.task.class_weights.tolist() == pytest.approx([5 / 9, 5 / 3, 5 / 3])
 
 
 def test_validation_figures_are_scikit_learns_and_never_smoothed():
@@ -247,3 +247,22 @@ def test_the_backbone_can_learn_more_slowly_than_the_classifier():
     module, trainer = fit(make=make, data=lambda: reg.ImageDataModule(image_folder("photos")), max_epochs=1)
     rates = {weight: group["lr"] for group in trainer.optimizers[0].param_groups for weight in group["params"]}
     assert all(rates[weight] == (0.1 if ".fc." in name else 0.001) for name, weight in module.named_parameters())
+
+
+def test_perplexity_is_the_exponential_of_the_loss_per_token():
+    logits, tokens = torch.randn(4, 5, 7), torch.randint(7, (4, 5))
+    tokens[0, 2:] = -100
+    scores = reg.LitLanguageModel(nn.Identity(), 7).score([(logits[:1], tokens[:1]), (logits[1:], tokens[1:])])
+    assert scores["perplexity"] == pytest.approx(F.cross_entropy(logits.transpose(1, 2), tokens).exp().item())
+
+
+def test_the_experts_balance_loss_is_trained_on():
+    experts = reg.MixtureOfExperts(6, num_experts=4, balance=0.5)
+    module, (x, y) = (
+        reg.LitClassifier(nn.Sequential(experts, nn.Linear(6, 3)), 3, label_smoothing=0),
+        toys.dataset(12, 0).tensors,
+    )
+    added = module.training_step([x, y]) - F.cross_entropy(module(x), y)
+    probabilities = experts.gate(x).softmax(1)
+    load = torch.bincount(probabilities.topk(2).indices.flatten(), minlength=4) / 24
+    assert added.item() == pytest.approx(0.5 * 4 * (load * probabilities.mean(0)).sum().item(), abs=1e-5)

@@ -99,10 +99,7 @@ _NEEDED = {
 }
 
 
-@pytest.mark.parametrize(
-    "entry",
-    sorted({*entries._CALLBACKS, *entries._TRANSFORMS["image"], *entries._MODULE_ENTRIES} - {"*", "early_stopping"}),
-)
+@pytest.mark.parametrize("entry", sorted(entries.entry_names("image") - {"early_stopping"}))
 def test_each_entry_changes_the_unregularised_baseline(entry):
     def weights(*added):
         parts = build(load_recipe(IMAGE[0], [*IMAGE[1:], "regularize=null", "monitor=false", *added]))

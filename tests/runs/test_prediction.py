@@ -197,3 +197,22 @@ def test_loading_runs_no_code_that_a_file_names(runs, tamper, monkeypatch):
     with pytest.raises(reg.InputError):
         reg.load("tampered.ckpt")
     assert not Path("ran").exists()
+
+
+def test_the_temperature_is_fitted_on_validation_data_alone():
+    table_file("train.csv")
+    header, *rows = table_file("test.csv", 80).read_text().splitlines()
+    wrong = [row.replace("high", "HIGH").replace("low", "high").replace("HIGH", "low") for row in rows]
+    Path("wrong.csv").write_text("\n".join([header, *wrong]))
+    settings = [
+        "data.path=train.csv",
+        "data.target=kind",
+        "data.drop=y",
+        "model.name=linear",
+        "trainer.max_epochs=20",
+        "optimizer.lr=0.1",
+    ]
+    right, misled = (run("tabular", *settings, f"data.test_path={name}.csv", out=name) for name in ("test", "wrong"))
+    assert right["test_acc"] > 0.8 > 0.2 > misled["test_acc"]
+    stored = [reg.load(name).module.hparams.temperature for name in ("test", "wrong")]
+    assert stored == [right["temperature"]] * 2 == [misled["temperature"]] * 2 != [1, 1]

@@ -40,7 +40,7 @@ def test_listed_callbacks_are_weakened_by_the_length_in_steps_and_others_are_not
     parts = planned("image", f"data.path={image_folder('photos')}", *SMALL, *added, *length)
     assert len(parts.data.train_dataloader()) == 4
     found = {type(callback): callback for callback in parts.callbacks}
-    assert found[reg.Mix].transform.p == pytest.approx(0.25 / 4)
+    assert found[reg.Mix].p == pytest.approx(0.25 / 4)
     assert (found[reg.DropoutSchedule].rate, found[reg.StochasticDepth].rate) == pytest.approx((0.1, 0.4))
 
 

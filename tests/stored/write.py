@@ -10,7 +10,6 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-import lightning as L
 import torch
 
 import lightning_reg as reg
@@ -95,7 +94,7 @@ def write_run(kind, folder):
 
 
 def write_own_module(folder):
-    module = fit_own_module(L.pytorch.callbacks.ModelCheckpoint("saved", filename="{epoch}", save_top_k=-1))
+    module = fit_own_module(toys.L.callbacks.ModelCheckpoint("saved", filename="{epoch}", save_top_k=-1))
     checkpoint = torch.load("saved/epoch=1.ckpt")
     checkpoint["callbacks"] = {k: v for k, v in checkpoint["callbacks"].items() if "ModelCheckpoint" not in k}  # paths
     folder.mkdir()

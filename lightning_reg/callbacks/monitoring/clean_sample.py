@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from lightning_reg.callbacks.base import warn
-from lightning_reg.engine.batches import batch_size_of, copied, on_device, tensors_in
+from lightning_reg.engine.batches import batch_size_of, copied, find_target, tensors_in
+from lightning_reg.engine.internals import on_device
+from lightning_reg.engine.loaders import is_indexed, known_rows
+from lightning_reg.engine.run_state import warn
 
 
 class CleanSample:
@@ -42,32 +44,30 @@ class CleanSample:
             )
 
     def targets(self) -> Tensor | None:
-        found = [targets_of(batch) for batch in self.batches]
-        return (
-            torch.cat([part.flatten() for part in found if part is not None])
-            if found and found[0] is not None
-            else None
-        )
-
-
-def targets_of(batch: Any) -> Tensor | None:
-    is_pair = isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], Tensor)
-    return batch[1] if is_pair else None
+        """Return the labels that count, if the batches show which they are."""
+        found = [tensors_in(batch)[path].flatten() for batch in self.batches if (path := find_target(batch))]
+        if not found:
+            return None
+        labels = torch.cat(found)
+        return labels if labels.is_floating_point() else labels[labels.long() >= 0]
 
 
 def _clean_loader(trainer: Any, size: int) -> Iterable[Any]:
     if hasattr(trainer.datamodule, "clean_train_dataloader"):
         return trainer.datamodule.clean_train_dataloader()
     loader = trainer.train_dataloader
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
-        return ()
     # A sampler may keep part of the dataset for validation.
-    rows = torch.as_tensor(getattr(loader.sampler, "indices", range(len(loader.dataset))))  # type: ignore[arg-type]
+    if not is_indexed(loader) or not loader.batch_size or (known := known_rows(loader)) is None:
+        return ()
+    rows = torch.as_tensor(known)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:size]]
     sample = DataLoader(loader.dataset, loader.batch_size, sampler=rows.tolist(), collate_fn=loader.collate_fn)
-    first, again = (tensors_in(next(iter(sample))) for _ in range(2))
-    same = all(a.shape == b.shape and a.allclose(b, equal_nan=True) for a, b in zip(first, again, strict=False))
-    if not same:
+    try:
+        first, again = (tensors_in(next(iter(sample))).values() for _ in range(2))
+    except Exception:  # it may need what a worker sets up, and an observer must not end the run
+        return ()
+    dense = ((a, b) for a, b in zip(first, again, strict=False) if a.layout == torch.strided)
+    if not all(a.shape == b.shape and a.allclose(b, equal_nan=True) for a, b in dense):
         warn(
             trainer,
             "The training dataset augments its samples, so OverfitMonitor's gap will be too small. Give it a "

@@ -1,37 +1,42 @@
 """The true gap between training and validation."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
 
-from lightning_reg.callbacks.base import Regularizer, warn
-from lightning_reg.callbacks.monitoring.answers import AnswerRecorder
 from lightning_reg.callbacks.monitoring.clean_sample import CleanSample
-from lightning_reg.callbacks.monitoring.clean_scoring import score_batches
+from lightning_reg.callbacks.monitoring.clean_scoring import score_by_training_step, score_by_validation_step
+from lightning_reg.callbacks.monitoring.validation_watch import ValidationWatch
 from lightning_reg.core.arguments import PositiveCount, checked
 from lightning_reg.core.errors import InputError
+from lightning_reg.core.metric_names import as_logged, validation_figure
+from lightning_reg.core.task import TaskModule
 from lightning_reg.diagnostics.advice import Advice, advise
 from lightning_reg.diagnostics.capacity import norm_and_sparsity
+from lightning_reg.engine import internals
 from lightning_reg.engine.batches import batch_size_of
-from lightning_reg.engine.first_step import is_compiled
 from lightning_reg.engine.randomness import borrowed_randomness
-from lightning_reg.engine.rehearsal import rehearsal
+from lightning_reg.engine.regularizer import Regularizer
+from lightning_reg.engine.run_state import is_checking, is_compiled, warn
 
 Scores = dict[str, float]
 
 # Scoring a sample costs up to half as much as training on one, so this keeps the monitor under 3% of a run.
 _SCORED_PER_TRAINED = 0.03
+_OWN_ECE = "ece of the monitor"
 
 
 class OverfitMonitor(Regularizer):
     """Scores a fixed, clean sample of the training data on the weights being validated, and ends with advice.
 
-    It logs `clean_train_*` for each `val_*` figure, `gap_loss`, `gap_acc`, `weight_norm` and `weight_sparsity`,
-    and `val_ece` for a classifier that does not log it. Training is not changed by a bit.
+    It logs `clean_train_*`, `gap_loss`, `gap_acc`, `weight_norm` and `weight_sparsity`, and `val_ece` for a
+    classifier that does not log it. Training is not changed by a bit.
 
     Args:
         monitor: The validation loss, as the module logs it.
@@ -39,13 +44,14 @@ class OverfitMonitor(Regularizer):
         every_n_checks: Score it at every n-th validation. By default as often as fits into 3% of the run.
         clean_loader: Training data without augmentation. Our DataModules have their own. Otherwise the sample
             comes from the training loader's dataset.
+        step: The module's method that scores the sample, in evaluation mode. "validation_step" gives every figure
+            that it logs. "training_step" gives the loss and the accuracy, and suits a validation that writes files.
+        optional: Do nothing where the gap cannot be measured, as in a fit without validation.
 
     Attributes:
         advice: After the fit, the verdict on the delivered weights.
         scores: The figures logged last; after the fit, those of the delivered weights.
     """
-
-    order = 0  # ahead of the callbacks that change the batch
 
     @checked
     def __init__(
@@ -55,8 +61,10 @@ class OverfitMonitor(Regularizer):
         samples: PositiveCount = 512,
         every_n_checks: PositiveCount | None = None,
         clean_loader: Any = None,
+        step: Literal["validation_step", "training_step"] = "validation_step",
+        optional: bool = False,
     ) -> None:
-        self.monitor, self.samples = monitor, samples
+        self.monitor, self.samples, self.step, self.optional = monitor, samples, step, optional
         self.every_n_checks, self.clean_loader = every_n_checks, clean_loader
         self.reset()
 
@@ -65,17 +73,25 @@ class OverfitMonitor(Regularizer):
         self.scores: Scores = {}
         self._checks: dict[int, Scores] = {}  # the validation figures, by step
         self._batches_since_scoring = self._val_count = 0
-        self._recorder: AnswerRecorder | None = None
+        self._watch: ValidationWatch | None = None
+        self._validation_loss: partial[Tensor] | None = None
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Any) -> None:
-        if not trainer.enable_validation:
+        if not trainer.enable_validation and not self.optional:
             raise InputError("OverfitMonitor compares training with validation, and this fit has no validation.")
+        overrides.callback(self._stop_watching)
 
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        takes_iterator = is_param_in_hook_signature(pl_module.training_step, "dataloader_iter", explicit=True)
+        can_measure = trainer.enable_validation and not (takes_iterator and self.step == "training_step")
         with borrowed_randomness(pl_module.device):
-            self._sample = CleanSample(trainer, self.samples, self.clean_loader)
+            self._sample = CleanSample(trainer, self.samples, self.clean_loader if can_measure else ())
+        if not can_measure:
+            self._sample.discard()
+        if can_measure and not isinstance(pl_module, TaskModule):
+            self.keeper.owner.watches_writes = True  # to put back what the module's step writes by hand
 
-    def before_batch(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._sample.offer(batch)
         self._batches_since_scoring += 1
 
@@ -85,32 +101,47 @@ class OverfitMonitor(Regularizer):
         return not self._checks or self._batches_since_scoring * _SCORED_PER_TRAINED >= len(self._sample.batches)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not _is_checking(trainer):
+        if not is_checking(trainer):
             return
         for name in self.scores:  # they describe earlier weights
             trainer.callback_metrics.pop(name, None)
         self.scores, self._val_count = {}, 0
-        if self._is_due() and not _is_ours(pl_module) and not is_compiled(pl_module):
-            self._recorder = AnswerRecorder(pl_module)
+        if not isinstance(pl_module, TaskModule) and not is_compiled(pl_module):
+            self._watch = ValidationWatch(pl_module, finds_loss=self.step == "training_step" and self._is_due())
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._watch and dataloader_idx == 0:
+            self._watch.start_batch(batch)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
-        if _is_checking(trainer):
+        if is_checking(trainer):
             self._val_count += batch_size_of(batch) * trainer.world_size
-        if self._recorder:
-            self._recorder.end_batch(batch)
+        if self._watch:
+            self._watch.end_batch()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        calibration_error = self._stop_recording()
-        if not _is_checking(trainer):
+        watch, self._watch = self._watch, None
+        if not is_checking(trainer):
             return
-        logged = trainer.callback_metrics
-        val = self._by_short_name({name: float(value) for name, value in logged.items()})
+        val = self._by_short_name(
+            {n: float(v) for n, v in trainer.callback_metrics.items() if validation_figure(n) or n == self.monitor}
+        )
+        seen = watch.answers.figures(trainer) if watch else {}
+        if "ece" in seen and "ece" not in val:
+            val[_OWN_ECE] = seen["ece"]
+        if self.step == "training_step" and not isinstance(pl_module, TaskModule):
+            # The module's own accuracy may be defined otherwise than the one that the sample gets.
+            val = {name: value for name, value in val.items() if name != "acc"} | {
+                k: v for k, v in seen.items() if k == "acc"
+            }
         if self._is_due() and self._sample.batches:
             self._batches_since_scoring = 0
-            own = {} if calibration_error is None or "ece" in val else {"val_ece": calibration_error}
-            self._publish(trainer, own | self._measure(trainer, pl_module, val))
+            self._validation_loss = watch.loss_that_gave(trainer, val.get("loss", math.nan)) if watch else None
+            self._publish(trainer, self._measure(trainer, pl_module, val))
         self._checks[trainer.global_step] = val
 
     def _measure(self, trainer: Trainer, pl_module: Any, val: Scores) -> Scores:
@@ -118,43 +149,48 @@ class OverfitMonitor(Regularizer):
         self.keeper.owner.weights.reshard()
         scores = {f"clean_train_{name}": value for name, value in clean.items()}
         scores["weight_norm"], scores["weight_sparsity"] = norm_and_sparsity(pl_module)
+        if _OWN_ECE in val:
+            scores["val_ece"] = val[_OWN_ECE]
         signs = {"loss": 1, "acc": -1}  # a positive gap means that validation is worse
         return scores | {f"gap_{k}": sign * (val[k] - clean[k]) for k, sign in signs.items() if k in val and k in clean}
 
     def _clean_scores(self, trainer: Trainer, pl_module: Any) -> Scores:
         batches = self._sample.ready(trainer)
-        if _is_ours(pl_module):
-            with rehearsal(pl_module, RunningStage.VALIDATING), trainer.precision_plugin.val_step_context():
+        if isinstance(pl_module, TaskModule):
+            with self.keeper.owner.rehearsal("validate"), trainer.precision_plugin.val_step_context():
                 return pl_module.score(pl_module.outputs(batches), across_processes=trainer.world_size > 1)
-        weights = self.keeper.owner.weights
-        buffers = weights.copy_buffers()
         try:
-            clean = self._by_short_name(score_batches(trainer, pl_module, batches))
+            if self.step == "training_step":
+                clean = score_by_training_step(self.keeper, batches, self._validation_loss)
+            else:
+                clean = self._by_short_name(score_by_validation_step(self.keeper, batches))
         except Exception as error:  # an observer must not end the run
-            self._give_up(
-                trainer, f"`validation_step` failed on a training batch with {error!r}. Give it a `clean_loader`"
-            )
+            self._give_up(trainer, f"`{self.step}` failed on a clean training batch with {error!r}")
             return {}
-        finally:
-            weights.write(buffers)
         if "loss" not in clean and "acc" not in clean:
-            self._give_up(trainer, f"`validation_step` logs neither {self.monitor!r} nor an accuracy. Log one there")
+            self._give_up(
+                trainer, f"`{self.step}` gives neither a loss to compare with {self.monitor!r} nor an accuracy"
+            )
         return clean
 
     def _give_up(self, trainer: Trainer, reason: str) -> None:
         self._sample.discard()
-        warn(trainer, f"OverfitMonitor cannot measure the gap: {reason}, or remove it.")
+        message = f"OverfitMonitor cannot measure the gap: {reason}."
+        if self.optional:
+            rank_zero_info(message)
+        else:
+            warn(trainer, f"{message} Give it a `clean_loader` or another `step`, or remove it.")
 
     def _publish(self, trainer: Trainer, scores: Scores) -> None:
         self.scores = scores
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scores.items()})
-        for logger in trainer.loggers:
-            logger.log_metrics(scores, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+        internals.log_now(trainer, scores)
 
     def _by_short_name(self, logged: Scores) -> Scores:
         """Keep the validation figures, with "loss" for the monitor and "acc" for "val_acc" or "val/accuracy"."""
-        short = {n[4:].replace("accuracy", "acc"): v for n, v in logged.items() if n.startswith(("val_", "val/"))}
-        return short | ({"loss": logged[self.monitor]} if self.monitor in logged else {})
+        short = {figure: value for name, value in logged.items() if (figure := _short_name(name))}
+        monitor = as_logged(self.monitor, logged)
+        return short if monitor is None else short | {"loss": logged[monitor]}
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._checks:
@@ -175,23 +211,21 @@ class OverfitMonitor(Regularizer):
 
     def _trivial_error(self, pl_module: Any, by_accuracy: bool, first_loss: float) -> float:
         targets = self._sample.targets()
-        if targets is None:
+        if targets is None or not len(targets):
             return 1.0 if by_accuracy else first_loss
         shares = targets.unique(return_counts=True)[1] / len(targets)
         if by_accuracy:
             return float(1 - shares.max())
         if not targets.is_floating_point():
             return float(-(shares * shares.log()).sum())
-        if _is_ours(pl_module):
-            return pl_module.score([(targets.mean().expand_as(targets), targets)])["loss"]
+        if isinstance(pl_module, TaskModule) and (loss := pl_module.task.trivial_loss(targets)) is not None:
+            return loss
         return max(first_loss, float(targets.var()))
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._stop_recording()
-
-    def _stop_recording(self) -> float | None:
-        recorder, self._recorder = self._recorder, None
-        return recorder.close() if recorder else None
+    def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.stop()
+        self._watch = None
 
     def state_dict(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("scores", "_checks", "_batches_since_scoring", "_val_count")}
@@ -200,9 +234,5 @@ class OverfitMonitor(Regularizer):
         vars(self).update(state_dict)
 
 
-def _is_checking(trainer: Trainer) -> bool:
-    return trainer.state.fn == "fit" and not trainer.sanity_checking
-
-
-def _is_ours(pl_module: LightningModule) -> bool:
-    return any(kind.__module__ == "lightning_reg.modules.base" for kind in type(pl_module).__mro__)
+def _short_name(name: str) -> str | None:
+    return name[4:].replace("accuracy", "acc") if name.startswith(("val_", "val/")) else validation_figure(name)

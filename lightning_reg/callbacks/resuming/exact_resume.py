@@ -9,10 +9,12 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from lightning_reg.callbacks.base import Regularizer, epoch_is_complete
 from lightning_reg.callbacks.resuming.loop_position import LoopPosition
 from lightning_reg.core.files import replacing
+from lightning_reg.engine import internals
+from lightning_reg.engine.packages import classes
 from lightning_reg.engine.randomness import random_state, set_random_state
+from lightning_reg.engine.regularizer import Regularizer
 from lightning_reg.nn import sharding
 
 
@@ -45,7 +47,7 @@ class ExactResume(Regularizer):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        if type(trainer.strategy.checkpoint_io) in classes("plugins.TorchCheckpointIO"):
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -59,7 +61,7 @@ class ExactResume(Regularizer):
         self._position.validated = True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if epoch_is_complete(trainer):  # not when `max_steps` or `max_time` cut it short
+        if internals.epoch_is_complete(trainer):  # not when `max_steps` or `max_time` cut it short
             self._position = LoopPosition(trainer.current_epoch + 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -69,7 +71,7 @@ class ExactResume(Regularizer):
         if trainer.global_step == 0 and not self._position.batches_done:
             return
         position = vars(self._position) | {"plateau_step_due": self._position.epoch > trainer.current_epoch}
-        accumulating = not self._position.epoch_ended and trainer.fit_loop._should_accumulate()
+        accumulating = not self._position.epoch_ended and internals.is_accumulating(trainer)
         own = {
             "random": self._random_at_end or random_state(trainer.strategy.root_device),
             "loaders": list(map(_order_state, _loaders_and_samplers(trainer))),
@@ -109,8 +111,7 @@ class ExactResume(Regularizer):
 
 
 def _loaders_and_samplers(trainer: Trainer) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
-    loaders = combined.flattened if combined is not None else []
+    loaders = internals.training_loaders(trainer)
     return [holder for loader in loaders for holder in (loader, getattr(loader, "sampler", None))]
 
 

@@ -1,14 +1,15 @@
 """Putting Lightning's fit loop back exactly where a checkpoint left it.
 
 Left alone, a resumed loop skips a validation that was due, skips the end of the epoch, or builds the next
-epoch's iterator before the random state is back. This is all the code that writes to Lightning's loop state.
+epoch's iterator before the random state is back.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops import evaluation_loop, fit_loop
+
+from lightning_reg.engine import internals
 
 
 @dataclass
@@ -41,20 +42,7 @@ class LoopPosition:
 
     def reenter(self, trainer: Trainer) -> None:
         """Finish the job in `on_train_start`, once the loop has read its counters."""
-        loop = trainer.fit_loop
-        loop._restarting = loop._resuming_from_checkpoint = False
         if self.epoch_ended:
-            loop.epoch_loop.restarting = False
-            loop.reset_restart_stage()
-            if self.plateau_step_due:
-                loop.epoch_progress.current.completed -= 1  # a scheduler's `frequency` goes by the epoch that ended
-                loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-                loop.epoch_progress.current.completed += 1
-            return
-        loop._restart_stage = fit_loop.RestartStage.RESTARTED_MID_EPOCH
-        if not self.validated:
-            loop.epoch_loop.val_loop._restart_stage = evaluation_loop.RestartStage.RESTARTED_MID_EVALUATION
-        finished = self.batches_done >= trainer.num_training_batches
-        loop.epoch_loop.batch_progress.is_last_batch |= finished
-        assert loop._data_fetcher is not None
-        loop._data_fetcher.done = loop.epoch_loop.batch_progress.is_last_batch
+            internals.reenter_between_epochs(trainer, self.plateau_step_due)
+        else:
+            internals.reenter_in_an_epoch(trainer, self.batches_done, self.validated)

@@ -120,7 +120,7 @@ class _Pipeline:
         return spectrograms[:, None]
 
     def _taking_part(self, stage: str) -> list[Any]:
-        return [step for step in self.steps.get(stage, ()) if not (isinstance(step, Transform) and step.sits_out())]
+        return [step for step in self.steps.get(stage, ()) if not (isinstance(step, Transform) and step.is_skipped())]
 
 
 def _find_clips(path: Any, val_path: Any, test_path: Any, group: str | None) -> tuple[Any, Index]:

@@ -37,6 +37,12 @@ class CorpusEncoder(TextEncoder):
         tokenizer.enable_truncation(self.max_length, direction="left")  # the next token follows the last ones
         return tokenizer
 
+    def answering(self, x: Tensor, outputs: Tensor) -> Tensor:
+        return outputs[torch.arange(len(x)), (x != self.pad_id).sum(dim=1) - 1]
+
+    def output_names(self) -> list[str]:
+        return self.token_texts
+
 
 class CorpusDataModule(DataModule[CorpusEncoder]):
     """A text file as windows of `context` tokens, each with the tokens that follow, for `LitLanguageModel`.
@@ -105,8 +111,13 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
         super()._adopt(encoder)
         del self.index, self.splits  # other tokens make other windows
 
-    def findings(self, module: Any) -> dict[str, Any]:
-        return {"task": "language modelling"}
+    @property
+    def task_name(self) -> str:
+        return "language modelling"
+
+    @property
+    def num_outputs(self) -> int:
+        return self.encoder.vocab_size
 
 
 def _read(path: str | Path, split: str, encoding: str) -> str:

@@ -1,6 +1,5 @@
 """Text as token ids."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from lightning_reg.core.errors import ArgumentError, InputError, first_line
 from lightning_reg.core.extras import require
+from lightning_reg.core.strength import copy_sharing_levels
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.folders import existing
 from lightning_reg.data.table_files import read_chunks
@@ -129,7 +129,7 @@ def published_tokenizer(name: str) -> tuple[str, int, int]:
 
 def token_steps(steps: list[Any], encoder: TextEncoder) -> list[Any]:
     """Return copies of masking transforms that know this tokenizer's special tokens."""
-    bound = [copy.copy(step) for step in steps]
+    bound = list(map(copy_sharing_levels, steps))
     for step in (step for step in bound if hasattr(step, "mask_id")):
         step.mask_id = encoder.mask_id if step.mask_id is None else step.mask_id
         step.special_ids = encoder.special_ids

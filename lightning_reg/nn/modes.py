@@ -1,0 +1,66 @@
+"""Training and evaluation mode, also for layers that fold or cache something when theirs is set."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import nn
+
+
+def _reacts_to_its_mode(layer: nn.Module) -> bool:
+    return type(layer).train is not nn.Module.train or type(layer).eval is not nn.Module.eval
+
+
+def _tell(layer: nn.Module, training: bool) -> None:
+    if training:
+        layer.train()
+    else:
+        layer.eval()
+
+
+@contextmanager
+def _modes_kept(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """Yield the layers that react to their mode. Afterwards each layer has the mode that it had."""
+    modes = {layer: layer.training for layer in module.modules()}
+    reacting = list(filter(_reacts_to_its_mode, modes))
+    try:
+        yield reacting
+    finally:
+        for layer in reacting:
+            _tell(layer, modes[layer])
+        for layer, training in modes.items():
+            if layer.training != training:  # setting a module's attribute is slow
+                layer.training = training
+
+
+@contextmanager
+def _reacting_layers_in(module: nn.Module, training: bool) -> Iterator[None]:
+    with _modes_kept(module) as reacting:
+        for layer in reacting:
+            _tell(layer, training)
+        yield
+
+
+def unfolded(module: nn.Module) -> AbstractContextManager[None]:
+    """Have layers undo what they fold or cache for evaluation, and redo it afterwards from the weights then held."""
+    return _reacting_layers_in(module, True)
+
+
+def folded(module: nn.Module) -> AbstractContextManager[None]:
+    return _reacting_layers_in(module, False)
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, then give each layer the mode it had."""
+    with _modes_kept(module):
+        module.eval()
+        yield
+
+
+def is_learning() -> bool:
+    """Whether gradients will come from the pass under way, unlike from a teacher's under `no_grad`."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.is_grad_enabled()
+    # Reentrant activation checkpointing first runs inside an autograd function, which turns this off too.
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
