@@ -70,8 +70,8 @@ def dataset(count, seed):
     return TensorDataset(x, (x[:, :CLASSES] + torch.randn(count, CLASSES, generator=generator)).argmax(1))
 
 
-def loaders(batch_size=12, shuffle=True, **options):
-    return DataLoader(dataset(48, 0), batch_size, shuffle=shuffle, **options), DataLoader(dataset(40, 1), 20)
+def loaders(batch_size=12, shuffle=True, count=48, **options):
+    return DataLoader(dataset(count, 0), batch_size, shuffle=shuffle, **options), DataLoader(dataset(40, 1), 20)
 
 
 def trainer(callbacks=(), **options):

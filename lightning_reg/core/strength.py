@@ -31,6 +31,11 @@ class Levels:
     eased: float = 1.0
     scheduled: float = 1.0
 
+    def settle(self) -> "Levels":
+        """Training starts, so from now on a value that is set is a change, even to a default."""
+        self.given = self.full | self.given
+        return self
+
     def changes(self) -> dict[str, list[float]]:
         """Return the first and the present value of each strength that was set again, for a checkpoint."""
         return {name: [given, self.full[name]] for name, given in self.given.items() if self.full[name] != given}

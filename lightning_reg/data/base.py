@@ -195,7 +195,7 @@ class DataModule(LightningDataModule, Generic[E]):
         )
 
     def _levels(self) -> list[Levels]:
-        return [levels_of(step) for step in flattened(self.transform) if strengths_of(type(step))]
+        return [levels_of(step).settle() for step in flattened(self.transform) if strengths_of(type(step))]
 
     def train_dataloader(self) -> BatchLoader:
         return self.loader("train")

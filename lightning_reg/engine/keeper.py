@@ -92,7 +92,7 @@ class Keeper(Callback):
         self.step = WrappedStep(pl_module, self.regularizers, lambda: self.owner)
         self._overrides.set(pl_module, "training_step", self.step)
         for regularizer in self.regularizers:
-            self._overrides.set(levels_of(regularizer), "scheduled", 1.0)
+            self._overrides.set(levels_of(regularizer).settle(), "scheduled", 1.0)
             regularizer.attach(trainer, pl_module, self._overrides)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

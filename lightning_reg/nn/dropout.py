@@ -50,8 +50,9 @@ def find_dropout(module: nn.Module) -> dict[str, DropoutSite]:
             if getattr(layer, "num_layers", 2) > 1:
                 sites[name] = DropoutSite(layer, "dropout", (layer,))
         else:
-            for holder, attribute in _rates_kept_as_numbers(layer):
-                sites[f"{name}.{attribute}".lstrip(".")] = DropoutSite(holder, attribute, (layer,))
+            for prefix, holder in ((name, layer), (f"{name}.config", vars(layer).get("config"))):
+                for attribute in _rates_kept_as_numbers(layer, holder):
+                    sites[f"{prefix}.{attribute}".lstrip(".")] = DropoutSite(holder, attribute, (layer,))
     return sites
 
 
@@ -67,16 +68,15 @@ def _rate_of_a_dropout_layer(layer: nn.Module) -> str | None:
     return None
 
 
-def _rates_kept_as_numbers(layer: nn.Module) -> list[tuple[Any, str]]:
+def _rates_kept_as_numbers(layer: nn.Module, holder: Any) -> list[str]:
+    """Return the rates that a layer reads from `holder`, which is itself or its configuration."""
     read = _names_read_by(layer)
-    names = sorted(name for name in read | {"drop_rate"} if _RATE.fullmatch(name) and not _NO_RATE.search(name))
-    config = vars(layer).get("config") if "config" in read else None
-    found = []
-    for name in names:
-        holder = layer if hasattr(layer, name) else config
-        if _is_rate(getattr(holder, "__dict__", {}).get(name)):
-            found.append((holder, name))
-    return found
+    if holder is layer:
+        read |= {"drop_rate"}
+    elif "config" not in read:
+        return []
+    names = (name for name, value in getattr(holder, "__dict__", {}).items() if name in read and _is_rate(value))
+    return [name for name in names if _RATE.fullmatch(name) and not _NO_RATE.search(name)]
 
 
 def _names_read_by(layer: Any) -> frozenset[str]:

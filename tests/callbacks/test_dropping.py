@@ -380,7 +380,7 @@ def test_a_frozen_net_drops_only_when_it_is_named_or_unfrozen():
     "make_callback", [partial(reg.StochasticDepth, 0.5, blocks=Block), partial(reg.DropoutSchedule, 0.5)]
 )
 def test_layers_that_never_run_are_refused(make_callback):
-    with pytest.raises(reg.InputError, match="`training_step` (does not run|runs none)"):
+    with pytest.raises(reg.InputError, match=r"`training_step` (does not run|runs none)"):
         fit([make_callback()], make=variant(forward=lambda self, x: self.net[4](self.net[0](x))))
 
 

@@ -145,7 +145,7 @@ def test_the_step_sees_plain_labels_drawn_by_their_shares():
     assert (type(seen), seen.dtype, vars(seen)) == (torch.Tensor, torch.int64, {})
     for low in (0.0, 0.25, 0.5, 0.75):
         alike = (mixed[:, 1] >= low) & (mixed[:, 1] <= low + 0.25)
-        assert seen[alike].float().mean() == pytest.approx(mixed[alike, 1].mean(), abs=0.06)
+        assert seen[alike].float().mean().item() == pytest.approx(mixed[alike, 1].mean().item(), abs=0.06)
 
 
 def test_labels_that_a_step_stores_are_plain_tensors():

@@ -154,11 +154,11 @@ def test_the_average_can_teach():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(reg.InputError, match="wieght: unknown setting. Did you mean 'weight'"):
+    with pytest.raises(reg.InputError, match=r"wieght: unknown setting. Did you mean 'weight'"):
         Confidence(wieght=1)
     with pytest.raises(reg.InputError, match="p: should be at least 0 and at most 1, got 2"):
         reg.Mix().p = 2
-    with pytest.raises(reg.InputError, match="no phase 'los'. Did you mean 'loss'"):
+    with pytest.raises(reg.InputError, match=r"no phase 'los'. Did you mean 'loss'"):
         type("Misplaced", (reg.Regularizer,), {"phase": "los"})
     with pytest.raises(reg.InputError, match=r"should return one number, got the shape \(12,\)"):
         fit([type("Unreduced", (reg.Regularizer,), {"loss": lambda self, step: step.outputs.sum(1)})()])
@@ -167,8 +167,8 @@ def test_mistakes_are_named():
 
 
 def test_it_can_be_tuned_and_ablated():
-    own = {"module": Toy, "data": loaders(), "jobs": 1}
-    recipe = {"regularize": {"mine": Confidence(weight=30), "ema": {}}, "trainer": {"max_epochs": 3}}
+    own = {"module": Toy, "data": loaders(count=400), "jobs": 1}
+    recipe = {"regularize": {"mine": Confidence(weight=100), "ema": {}}, "trainer": {"max_epochs": 3}}
     tuned = reg.tune(recipe, "regularize.mine.weight", refine=False, **own)
     assert [row["regularize.mine.weight"] for row in tuned.rows] == [0.005, 0.05, 0.5, 5, 50]
     assert tuned.best["regularize.mine.weight"] < 5

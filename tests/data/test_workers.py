@@ -1,11 +1,13 @@
-"""What a loader says when one of its workers fails."""
+"""The loader: its order, what reaches its workers, and what it says when one of them fails."""
 
 import os
 import threading
 
 import numpy as np
 import pytest
+import torch
 
+import lightning_reg as reg
 from lightning_reg.data.loader import BatchLoader, Stages
 
 

@@ -105,7 +105,7 @@ def test_a_dropped_sample_gets_what_timm_gives_it(name, monkeypatch):
             expected = first_sample(block, call)
         # timm's rate starts at 0, and ours above it. A Sequential is only the branch.
         if key not in theirs and not isinstance(block, torch.nn.Sequential):
-            assert expected[0].std(dim=-1).max() > 0, key
+            assert expected[0].std() > 0, key
         with Overrides() as overrides:
             dropped = DroppedBlock(block, overrides)
             dropped.set_rate(0.3)

@@ -211,6 +211,7 @@ def test_the_temperature_is_fitted_on_validation_data_alone():
         "model.name=linear",
         "trainer.max_epochs=20",
         "optimizer.lr=0.1",
+        "regularize=null",
     ]
     right, misled = (run("tabular", *settings, f"data.test_path={name}.csv", out=name) for name in ("test", "wrong"))
     assert right["test_acc"] > 0.8 > 0.2 > misled["test_acc"]

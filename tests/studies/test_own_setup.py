@@ -70,7 +70,7 @@ def test_tune_goes_in_the_metrics_direction(metric, mode, best):
 )
 def test_ablate_says_helps_and_hurts_by_the_metrics_direction(metric, mode, verdict):
     recipe = {"regularize": {"penalty": {"l2": 30}}} | SHORT
-    rows = reg.ablate(recipe, 5, metric=metric, mode=mode, **own(Named)).rows
+    rows = reg.ablate(recipe, 5, metric=metric, mode=mode, **own(Named, toys.loaders(50, count=400))).rows
     assert [row["verdict"] for row in rows if "verdict" in row] == [verdict] * 2
 
 

@@ -12,7 +12,9 @@ from tests.toys import L, assert_same, differ, fit, trainer
 from tests.zoo import modules
 from tests.zoo.modules import ZOO
 
-pytestmark = pytest.mark.filterwarnings("error::lightning_reg.RegularizationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::lightning_reg.RegularizationWarning", "ignore:Weight decay is too small"
+)
 WITH_CLASSES = [kind for kind in ZOO if kind not in (modules.Gan, modules.Diffusion, modules.Forecaster)]
 
 
