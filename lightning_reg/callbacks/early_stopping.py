@@ -194,7 +194,7 @@ class EarlyStopping(Regularizer, LightningsEarlyStopping):
     def _stop_still_holds(self) -> bool:
         """Whether a resumed run would have stopped under the settings given now."""
         last = torch.tensor(self._last_score)
-        match self.stopping_reason:
+        match self.reason:
             case Reason.PATIENCE_EXHAUSTED:
                 return self.wait_count >= self.patience
             case Reason.NON_FINITE_METRIC:
@@ -252,11 +252,11 @@ class EarlyStopping(Regularizer, LightningsEarlyStopping):
             return
         score = self._score(trainer)
         self._last_score = float(score)
-        earlier = self.stopping_reason
+        earlier = self.reason
         stop, message = self._evaluate_stopping_criteria(score)
         if self.wait_count and self._patience_is_suspended():
             self.wait_count = 0
-            if self.stopping_reason == Reason.PATIENCE_EXHAUSTED:
+            if self.reason == Reason.PATIENCE_EXHAUSTED:
                 stop, message = False, None
         if stop:
             trainer.should_stop = True

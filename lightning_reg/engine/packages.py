@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, Self
 
 import lightning.pytorch
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 _OTHER_NAME = "pytorch_lightning"
 
@@ -32,6 +33,21 @@ class Callback(lightning.pytorch.Callback):
 
 class LightningsEarlyStopping(lightning.pytorch.callbacks.EarlyStopping):
     """What the Trainers of both packages take for their `EarlyStopping`."""
+
+    _reasons: Any = EarlyStoppingReason
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._reasons = package_of(trainer).callbacks.early_stopping.EarlyStoppingReason
+
+    @property
+    def stopping_reason(self) -> Any:
+        """As a member of the enum of the Trainer's package."""
+        return self._reasons[self.reason.name]
+
+    @stopping_reason.setter
+    def stopping_reason(self, reason: Any) -> None:
+        self.reason = EarlyStoppingReason[reason.name]
 
 
 def join_other_package() -> None:
