@@ -17,6 +17,8 @@ def measure(name: str, device: str) -> list[str]:
     for callback in (ema, theirs):
         callback.setup(trainer, module, "fit")
     trainer.optimizers = [torch.optim.SGD(module.parameters())]
+    for weight in module.parameters():
+        weight.grad = torch.zeros_like(weight)
     ema.keeper.owner.follow_all()
     flat = torch.cat([value.flatten() for part in ema.parts for value in part.weights.values()])
     other = flat.clone()

@@ -62,7 +62,7 @@ def check_batch(name: str, inputs: Sequence[Any], y: Any) -> None:
 def space_of(inputs: Sequence[Tensor], mixup_alpha: float, cutmix_alpha: float) -> tuple[int, ...]:
     """Return the spatial shape that boxes are cut from. It is empty if CutMix takes no part."""
     space = next((tuple(batch.shape[2:]) for batch in inputs if math.prod(batch.shape[2:]) > 1), ())
-    if not space and not mixup_alpha:
+    if not mixup_alpha and all(batch.ndim <= 2 for batch in inputs):
         raise ValueError(
             f"CutMix needs inputs of shape N×C×T, N×C×H×W or N×C×D×H×W, got {tuple(inputs[0].shape)}. "
             "Use MixUp for these (mixup_alpha above 0)."

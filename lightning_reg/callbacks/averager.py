@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
+
 from lightning_reg.core.errors import InputError
 from lightning_reg.core.regularizer import Change
 from lightning_reg.engine.regularizer import Regularizer
@@ -41,12 +43,13 @@ class Averager(Regularizer):
         owner = self.keeper.owner
         chosen = chosen_names(owner.weights.layers, self.include, self.exclude)
         moving = owner.changes.trained | owner.changes.statistics
-        wanted = {name: moving[name] for name in owner.weights.layers if name in chosen and name in moving}
-        if not wanted and moving and not any(name not in owner.weights.buffer_names for name in chosen):
+        if owner.changes.optimized and not chosen - owner.weights.buffer_names:
             raise InputError(f"`include` and `exclude` leave {type(self).__name__} no weight to average.")
-        if not wanted and not self.parts:
-            warn(self.keeper.trainer, f"{type(self).__name__} has nothing to average yet: none of its weights train.")
-        return wanted
+        return {name: moving[name] for name in owner.weights.layers if name in chosen and name in moving}
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step and not self.wanted():
+            warn(trainer, f"{type(self).__name__} averaged nothing: no optimizer trained any of its weights.")
 
     def regroup(self, wanted: dict[str, tuple[int, ...]], fresh: set[str]) -> None:
         """Start averages for weights that have none. Those of `fresh` layers warm up anew."""

@@ -158,14 +158,13 @@ class EarlyStopping(Regularizer, LightningsEarlyStopping):
         self._is_idle = True
         rank_zero_info(f"There is no early stopping, as {reason}. The weights at the end will be delivered.")
 
-    def _settle_monitor(self, trainer: Trainer) -> None:
+    def _settle_monitor(self, trainer: Trainer, logs_nothing: bool) -> None:
         if not self.optional or self._is_idle or self.monitor in trainer.callback_metrics:
             return
-        if not internals.logged_in_validation(trainer) and validation_figure(self.monitor):
-            if not trainer.sanity_checking:
-                self._stand_down("validation logs nothing")
-        else:
-            self.monitor = as_logged(self.monitor, trainer.callback_metrics) or self.monitor
+        if spelling := as_logged(self.monitor, trainer.callback_metrics):
+            self.monitor = spelling
+        elif logs_nothing and validation_figure(self.monitor):
+            self._stand_down("validation logs nothing")
 
     def _settle_mode(self, trainer: Trainer) -> None:
         if self._knows_mode:
@@ -208,7 +207,7 @@ class EarlyStopping(Regularizer, LightningsEarlyStopping):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             return
-        self._settle_monitor(trainer)
+        self._settle_monitor(trainer, not trainer.sanity_checking and not internals.logged_in_validation(trainer))
         if self.monitor in trainer.callback_metrics:
             self._settle_mode(trainer)
         if not trainer.sanity_checking:
@@ -217,6 +216,7 @@ class EarlyStopping(Regularizer, LightningsEarlyStopping):
         super().on_validation_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settle_monitor(trainer, self._check_on_train_epoch_end is True and not any(trainer.num_val_batches))
         if self.monitor not in internals.logged_in_validation(trainer):
             self._keep_if_best(trainer, needs_validated_layers=False)
         # When `max_steps` cuts an epoch short there is no new score, and the old one must not count again.

@@ -20,14 +20,25 @@ class LayerRule(Regularizer):
         raise NotImplementedError
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Overrides) -> None:
-        self._applied, self._is_stale = Overrides(), True
+        with Overrides() as tried:  # so that a module with no such layer is refused at once
+            self.apply(pl_module, set(), tried)
+        self._applied = Overrides()
+        self._frozen: set[nn.Module] | None = None
+        self._is_stale = True
         overrides.callback(self._applied.undo)
+        overrides.callback(setattr, self, "_frozen", None)
 
     def follow(self, change: Change) -> None:
         self._is_stale = True
+        if change.fresh or change.is_reshaped:
+            self._frozen = None
 
     def before_batch(self, step: Step) -> None:
-        if self._is_stale:
-            self._is_stale = False
+        if not self._is_stale:
+            return
+        self._is_stale = False
+        frozen = frozen_layers(step.module, self.keeper.owner.optimized_ids())
+        if frozen != self._frozen:
+            self._frozen = frozen
             self._applied.undo()
-            self.apply(step.module, frozen_layers(step.module, self.keeper.owner.trained_ids()), self._applied)
+            self.apply(step.module, frozen, self._applied)

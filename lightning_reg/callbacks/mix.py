@@ -115,6 +115,8 @@ class Mix(Regularizer):
 
     def _space(self, inputs: list[Tensor], labels: Tensor) -> tuple[int, ...]:
         space = mixing.space_of(inputs, self.mixup_alpha, self.cutmix_alpha)
+        if not space and not self.mixup_alpha:
+            raise ValueError("CutMix cannot cut a box out of inputs of one place. Set mixup_alpha above 0.")
         # A box suits neither a map at another resolution, nor a series that may be the input's future.
         is_other_map = labels.ndim > 2 and labels.shape[-len(space) :] != space
         is_series = labels.ndim > 1 and len(space) == 1 and labels.shape[-1:] == space

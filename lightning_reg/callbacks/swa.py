@@ -123,6 +123,7 @@ class SWA(Averager):
         return None if self.has_started() else "SWA has started"
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
         if not self.has_started() and not is_dev_run(trainer):
             warn(trainer, f"The run ended before epoch {self._first_epoch} did, so SWA averaged nothing.")
 

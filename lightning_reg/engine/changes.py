@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,14 @@ from lightning_reg.nn.weights import ModuleWeights, Weights, checksum
 _STATISTICS = ("running_mean", "running_var")
 _SMALL_PARAMETER_BYTES, _SPARE_BYTES = 4096, 65_536
 
+Places = dict[str, tuple[int, ...]]
+
+
+class _Seen(NamedTuple):
+    layer: nn.Module
+    tensor: Tensor
+    shape: torch.Size
+
 
 class Changes:
     """Learns of trained weights from the optimizers before they step, and of all others from checksums.
@@ -25,58 +33,70 @@ class Changes:
     those most likely to start changing late: a twin of a trained net, buffers, and small parameters.
 
     Attributes:
-        trained: For each parameter that has been trained, the places of its optimizers in the Trainer.
-        statistics: The same for the running statistics of normalisation layers among those.
-        changing: The names of both, and of whatever else has been seen to change.
+        optimized: For each parameter that an optimizer has been ready to train, the places of those in the Trainer.
+        trained: Those of them that have had a gradient, unlike a net that only runs under `no_grad`.
+        statistics: The same for the running statistics of normalisation layers among the optimized ones.
+        changing: The names of the trained, the statistics, and whatever else has been seen to change.
     """
 
     def __init__(self, weights: ModuleWeights) -> None:
         self._weights = weights
-        self.trained: dict[str, tuple[int, ...]] = {}
-        self.statistics: dict[str, tuple[int, ...]] = {}
+        self.optimized: Places = {}
+        self.trained: Places = {}
+        self.statistics: Places = {}
         self.changing: set[str] = set()
         self._folded: set[str] = set()  # written to only by folding, which undoes itself but for rounding
-        self._seen: dict[str, tuple[nn.Module, Tensor, torch.Size]] | None = None
+        self._fresh: set[str] = set()  # new parameters, until their first gradient
+        self._seen: dict[str, _Seen] | None = None
         self._checksums: dict[str, Any] = {}
         self._spares: Weights = {}
-        self._optimized: list[tuple[int, int, torch.Size]] | None = None
+        self._has_spares = False
+        self.waits_for_gradients = True
+        self._signature: list[tuple[int, int, torch.Size]] | None = None
+        self._without_gradient: list[Tensor] = []
 
     def optimizers_differ(self, optimizers: Sequence[Optimizer]) -> bool:
         """Whether they are about to train other parameters than at the last `update`. It is cheap."""
-        return self._optimized != _signature(optimizers)
+        return self._signature != _signature(optimizers) or any(p.grad is not None for p in self._without_gradient)
 
     def update(self, optimizers: Sequence[Optimizer]) -> Change | None:
         """Find the module's layers anew, and what the optimizers train."""
-        weights, before = self._weights, self._seen
+        weights, is_first = self._weights, self._seen is None
         weights.scan()
-        tensors = {name: weights.registered(name) for name in weights.layers}
-        self._seen = {name: (weights.layers[name], tensor, tensor.shape) for name, tensor in tensors.items()}
-        known = self._seen if before is None else before
-        fresh = {name for name in tensors if name not in known or self._is_replaced(name, known[name])}
-        shapes = [
-            {n: s for n, (_, t, s) in seen.items() if isinstance(t, nn.Parameter)} for seen in (known, self._seen)
-        ]
-
-        trained_before, changing_before = self.trained, self.changing
-        self._optimized = _signature(optimizers)
-        places: dict[int, tuple[int, ...]] = {}
-        for place, identity, _ in self._optimized:
-            places[identity] = (*places.get(identity, ()), place)
-        self.trained = {name: own for name, own in trained_before.items() if name in tensors}
-        self.trained |= {name: places[id(tensor)] for name, tensor in tensors.items() if id(tensor) in places}
-        if before is None or fresh or self.trained != trained_before or shapes[0] != shapes[1]:
-            self.statistics = self._find_statistics()
-        else:
-            self.changing = changing_before & tensors.keys()
+        now = {n: _Seen(layer, t := weights.registered(n), t.shape) for n, layer in weights.layers.items()}
+        before, self._seen = now if self._seen is None else self._seen, now
+        fresh = {name for name in now if name not in before or self._is_replaced(name, before[name])}
+        is_reshaped = _parameter_shapes(now) != _parameter_shapes(before)
+        optimized, trained, changing = self.optimized, self.trained, self.changing
+        self._follow(optimizers, {name: seen.tensor for name, seen in now.items()})
+        self.changing = changing & now.keys()
+        if not (is_first or fresh or is_reshaped or (optimized, trained) != (self.optimized, self.trained)):
             return None
-        self.changing = (changing_before | self.trained.keys() | self.statistics.keys()) & tensors.keys()
-        self.changing |= fresh & known.keys()
-        starting = (self.changing - changing_before) & known.keys()
-        earlier: dict[str, Tensor | None] = {n: self._spares.get(n, sharding.local(known[n][1])) for n in starting}
-        self._stop_watching(self.changing | (self._checksums.keys() - tensors.keys()))
-        return Change(fresh, earlier, shapes[0] != shapes[1])
+        self.statistics = self._find_statistics()
+        self.changing |= self.trained.keys() | self.statistics.keys() | (fresh & before.keys())
+        starting = (self.changing - changing) & before.keys()
+        earlier: dict[str, Tensor | None] = {name: sharding.local(before[name].tensor) for name in starting}
+        self._stop_watching(self.changing | (self._checksums.keys() - now.keys()))
+        self._has_spares = False
+        fresh |= self._fresh & self.trained.keys()
+        self._fresh = (self._fresh | fresh) - self.trained.keys()
+        return Change(fresh, earlier, is_reshaped)
 
-    def _is_replaced(self, name: str, seen: tuple[nn.Module, Tensor, torch.Size]) -> bool:
+    def _follow(self, optimizers: Sequence[Optimizer], tensors: dict[str, Tensor]) -> None:
+        self._signature = _signature(optimizers)
+        places: dict[int, tuple[int, ...]] = {}
+        for place, identity, _ in self._signature:
+            places[identity] = (*places.get(identity, ()), place)
+        self.optimized = {name: own for name, own in self.optimized.items() if name in tensors}
+        self.optimized |= {name: places[id(tensor)] for name, tensor in tensors.items() if id(tensor) in places}
+        self.trained = {
+            name: own
+            for name, own in self.optimized.items()
+            if name in self.trained or tensors[name].grad is not None or not self.waits_for_gradients
+        }
+        self._without_gradient = [tensors[name] for name in self.optimized if name not in self.trained]
+
+    def _is_replaced(self, name: str, seen: _Seen) -> bool:
         layer, tensor, shape = seen
         now = self._weights.registered(name)
         if name in self._weights.buffer_names and name not in self.statistics:
@@ -84,7 +104,7 @@ class Changes:
         is_rebound = name not in self._weights.buffer_names and tensor is not now
         return layer is not self._weights.layers[name] or is_rebound or shape != now.shape
 
-    def _find_statistics(self) -> dict[str, tuple[int, ...]]:
+    def _find_statistics(self) -> Places:
         """Statistics follow their own layer's optimizers, or else those of the nearest other parameters."""
         parameters = [name for name in self._weights.layers if name not in self._weights.buffer_names]
         inside: dict[str, list[str]] = defaultdict(list)
@@ -96,7 +116,7 @@ class Changes:
             if name.rpartition(".")[2] in _STATISTICS:
                 own, *around = (inside[prefix] for prefix in _prefixes(name))
                 nearest = next((names for names in around if len(names) > len(own)), [])
-                if places := next((self.trained[other] for other in own + nearest if other in self.trained), ()):
+                if places := next((self.optimized[other] for other in own + nearest if other in self.optimized), ()):
                     found[name] = places
         return found
 
@@ -114,12 +134,11 @@ class Changes:
             everyones: list[Any] = [None] * world_size
             torch.distributed.all_gather_object(everyones, written)
             written = set().union(*everyones)
-        is_anything_new = bool(still - self._checksums.keys())
         self._checksums = now
         earlier = {name: self._spares.get(name) for name in written}
         self.changing = self.changing | written
         self._stop_watching(written | self._folded)
-        if is_anything_new:
+        if not self._has_spares:
             self._make_spares()
         return Change(set(), earlier, False) if earlier else None
 
@@ -136,6 +155,11 @@ class Changes:
                 if room >= 0 and not still[name].is_meta:
                     chosen.add(name)
         self._spares |= weights.copy(chosen - self._spares.keys(), "cpu")
+        self._has_spares = True
+
+    def may_change(self) -> set[str]:
+        """Return the weights that change, and those likely to start."""
+        return self.changing | self._spares.keys()
 
     def _stop_watching(self, names: set[str]) -> None:
         for name in names:
@@ -144,14 +168,21 @@ class Changes:
 
     def release(self) -> None:
         """Let go of every tensor."""
-        self._seen, self._spares, self._checksums = None, {}, {}
+        self._seen, self._spares, self._checksums, self._without_gradient = None, {}, {}, []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"trained": self.trained, "changing": sorted(self.changing), "folded": sorted(self._folded)}
+        names = {"changing": sorted(self.changing), "folded": sorted(self._folded)}
+        return {"optimized": self.optimized, "trained": self.trained} | names
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.trained = {name: tuple(places) for name, places in state["trained"].items()}
+        self.optimized, self.trained = (
+            {n: tuple(p) for n, p in state[key].items()} for key in ("optimized", "trained")
+        )
         self.changing, self._folded = set(state["changing"]), set(state["folded"])
+
+
+def _parameter_shapes(seen: dict[str, _Seen]) -> dict[str, torch.Size]:
+    return {name: each.shape for name, each in seen.items() if isinstance(each.tensor, nn.Parameter)}
 
 
 def _signature(optimizers: Sequence[Optimizer]) -> list[tuple[int, int, torch.Size]]:

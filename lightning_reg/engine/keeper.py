@@ -253,6 +253,8 @@ class Keeper(Callback):
             self.owner.weights.write(self.owner.weights.scatter(stored["live_weights"]))
         if "changes" in stored:
             self.owner.changes.load_state_dict(stored["changes"])
+        else:  # it does not say which weights train, so all that an optimizer holds count
+            self.owner.changes.waits_for_gradients = False
         for regularizer in self.regularizers:
             levels_of(regularizer).redo(stored.get("strengths", {}).get(regularizer.state_key, {}))
 

@@ -36,9 +36,9 @@ class WeightOwner:
         averager = self._averager()
         return "live" if averager is None else type(averager).__name__
 
-    def trained_ids(self) -> set[int]:
+    def optimized_ids(self) -> set[int]:
         self.weights.reshard()
-        return {id(self.weights.registered(name)) for name in self.changes.trained}
+        return {id(self.weights.registered(name)) for name in self.changes.optimized}
 
     def follow_optimizers(self) -> None:
         """Take note of parameters that are about to be trained for the first time."""
@@ -180,7 +180,7 @@ class WeightOwner:
     def rehearsal(self, stage: str, log: Any = ignore) -> Iterator[None]:
         """Let the module's steps run outside Lightning's loops. Weights that they change by hand are put back."""
         with self._unfolded():
-            before = self.weights.copy(self.changes.changing - self.weights.buffer_names)
+            before = self.weights.copy(self.changes.may_change() - self.weights.buffer_names, "cpu")
         try:
             with rehearsal(self._module, self._changing_buffers(), stage, log):
                 yield

@@ -19,7 +19,7 @@ MEGABYTE = 2**20
 
 
 def everything():
-    return [*reg.recommended(3), reg.SWA(1), reg.SAM(), reg.WeightPenalty(l1=1e-3), reg.SpectralNorm(3)]
+    return [*reg.recommended(3), reg.SWA(1), reg.SAM(), reg.WeightPenalty(l1=1e-3), reg.SpectralNorm(3, include="net")]
 
 
 def bytes_in_tensors():
@@ -36,6 +36,7 @@ def frozen(tensor):
 FROZEN = {
     "parameter": lambda: frozen(torch.randn(1024, 1024)),
     "in no optimizer": lambda: nn.Parameter(torch.randn(1024, 1024)),
+    "without a gradient": lambda: nn.Parameter(torch.randn(1024, 1024)),
     "half": lambda: frozen(torch.randn(2048, 1024).bfloat16()),
     "float8": lambda: frozen(torch.randn(2048, 2048).to(torch.float8_e4m3fn)),
     "int8": lambda: frozen(torch.ones(2049, 2047, dtype=torch.int8)),
@@ -54,7 +55,7 @@ def test_frozen_weights_cost_no_memory_and_no_disk(kind):
             self.base, self.held = FROZEN[kind](), []
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.net.parameters(), 0.05)
+            return torch.optim.Adam((self.net if kind == "in no optimizer" else self).parameters(), 0.05)
 
         def on_save_checkpoint(self, checkpoint):
             del checkpoint["state_dict"]["base"]

@@ -94,10 +94,11 @@ def test_another_spelling_of_the_validation_loss_is_taken(name):
     "options",
     [
         {"limit_val_batches": 0},
+        {"data": lambda: (loaders()[0], [])},
         {"data": lambda: loaders()[:1], "make": variant(validation_step=L.LightningModule.validation_step)},
         {"make": variant(validation_step=lambda *_: None, on_validation_end=lambda _: None)},
     ],
-    ids=["switched off", "no step", "nothing logged"],
+    ids=["switched off", "no batches", "no step", "nothing logged"],
 )
 def test_without_validation_figures_the_average_is_delivered(options):
     module, _ = fit(reg.recommended(), **options)

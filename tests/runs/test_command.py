@@ -175,7 +175,7 @@ class Note(L.Callback):
                 "trainer.val_check_interval=100": "val_check_interval",
                 "trainer.logger=false": "cannot be set in a recipe",
                 "data.test_path=photos": "is the training data",
-                "regularize.early_stopping.monitor=val_acc": "worst val_acc",
+                "regularize.early_stopping={monitor: val_acc, mode: min}": "worst val_acc",
                 "data.path=photo": "^data.path: 'photo' does not exist. Did you mean 'photos'",
                 "data.batchsize=3": "Did you mean 'batch_size'",
                 "data.batch_size=0": "^data.batch_size: should be greater",

@@ -127,22 +127,25 @@ class OverfitMonitor(Regularizer):
         watch, self._watch = self._watch, None
         if not is_checking(trainer):
             return
-        val = self._by_short_name(
-            {n: float(v) for n, v in trainer.callback_metrics.items() if validation_figure(n) or n == self.monitor}
-        )
-        seen = watch.answers.figures(trainer) if watch else {}
-        if "ece" in seen and "ece" not in val:
-            val[_OWN_ECE] = seen["ece"]
-        if self.step == "training_step" and not isinstance(pl_module, TaskModule):
-            # The module's own accuracy may be defined otherwise than the one that the sample gets.
-            val = {name: value for name, value in val.items() if name != "acc"} | {
-                k: v for k, v in seen.items() if k == "acc"
-            }
+        val = self._validation_figures(trainer, watch)
         if self._is_due() and self._sample.batches:
             self._batches_since_scoring = 0
             self._validation_loss = watch.loss_that_gave(trainer, val.get("loss", math.nan)) if watch else None
             self._publish(trainer, self._measure(trainer, pl_module, val))
         self._checks[trainer.global_step] = val
+
+    def _validation_figures(self, trainer: Trainer, watch: ValidationWatch | None) -> Scores:
+        logged = trainer.callback_metrics
+        names = (name for name in logged if validation_figure(name) or name == self.monitor)
+        val = self._by_short_name({name: float(logged[name]) for name in names})
+        seen = watch.answers.figures(trainer) if watch else {}
+        if seen and "ece" not in val:
+            val[_OWN_ECE] = seen["ece"]
+        if self.step == "training_step" and not isinstance(trainer.lightning_module, TaskModule):
+            val.pop("acc", None)  # the module's own may be defined otherwise than the sample's
+            if seen:
+                val["acc"] = seen["acc"]
+        return val
 
     def _measure(self, trainer: Trainer, pl_module: Any, val: Scores) -> Scores:
         clean = self._clean_scores(trainer, pl_module)
