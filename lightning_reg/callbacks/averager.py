@@ -45,10 +45,17 @@ class Averager(Regularizer):
         moving = owner.changes.trained | owner.changes.statistics
         if owner.changes.optimized and not chosen - owner.weights.buffer_names:
             raise InputError(f"`include` and `exclude` leave {type(self).__name__} no weight to average.")
-        return {name: moving[name] for name in owner.weights.layers if name in chosen and name in moving}
+        others = self._averaging_themselves()
+        names = (name for name in owner.weights.layers if name in chosen and name in moving)
+        return {name: moving[name] for name in names if others.isdisjoint(moving[name])}
+
+    def _averaging_themselves(self) -> set[int]:
+        """A schedule-free optimizer moves the weights to an average of its own when its `eval` is called."""
+        optimizers = enumerate(self.keeper.trainer.optimizers)
+        return {place for place, optimizer in optimizers if hasattr(optimizer, "train") and hasattr(optimizer, "eval")}
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step and not self.wanted():
+        if trainer.global_step and not self.wanted() and not self._averaging_themselves():
             warn(trainer, f"{type(self).__name__} averaged nothing: no optimizer trained any of its weights.")
 
     def regroup(self, wanted: dict[str, tuple[int, ...]], fresh: set[str]) -> None:

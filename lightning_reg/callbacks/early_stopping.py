@@ -34,7 +34,7 @@ _NEVER_MINIMISED = {"acc", "accuracy", "auc", "auroc", "f1", "r2"}
 
 @dataclass(frozen=True)
 class Best:
-    """The best score so far, and where it came from. `source` is "live", "EMA" or "SWA"."""
+    """The best score so far. `source` is "live", "EMA", "SWA", or "own" for the user's."""
 
     score: float
     epoch: int
@@ -219,6 +219,7 @@ class EarlyStopping(Regularizer, LightningsEarlyStopping):
         self._settle_monitor(trainer, self._check_on_train_epoch_end is True and not any(trainer.num_val_batches))
         if self.monitor not in internals.logged_in_validation(trainer):
             self._keep_if_best(trainer, needs_validated_layers=False)
+            self.keeper.owner.end_validation()
         # When `max_steps` cuts an epoch short there is no new score, and the old one must not count again.
         if internals.epoch_is_complete(trainer) or self._validated_at == trainer.global_step:
             super().on_train_epoch_end(trainer, pl_module)

@@ -8,7 +8,7 @@ from torch import nn
 from lightning_reg.core.arguments import AtLeastTwo, Share, checked
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.core.strength import Strength
-from lightning_reg.engine.batches import Key, Path, ask_for, find_target, tensors_in
+from lightning_reg.engine.batches import Keys, Path, ask_for, find_target, find_targets, tensors_in
 from lightning_reg.engine.regularizer import Regularizer
 from lightning_reg.engine.step import Step
 from lightning_reg.functional.schedules import Schedule
@@ -28,7 +28,7 @@ class LabelSmoothing(Regularizer):
         epsilon: The share of each label that is spread over all classes.
         soft: Give the step `N×K` probabilities instead, for a loss of your own that takes them.
         schedule: As for `Regularizer`.
-        target_key: The batch's entry with the labels, where that is in doubt.
+        target_key: The batch's entry with the labels, where that is in doubt, or a list of several.
     """
 
     entry = "label_smoothing"
@@ -43,7 +43,7 @@ class LabelSmoothing(Regularizer):
         *,
         soft: bool = False,
         schedule: Schedule = "constant",
-        target_key: Key | None = None,
+        target_key: Keys | None = None,
     ) -> None:
         if soft and num_classes is None:
             raise ArgumentError("num_classes", "is needed with soft=True.")
@@ -60,7 +60,8 @@ class LabelSmoothing(Regularizer):
 
     def shape_targets(self, step: Step) -> None:
         if self.soft and self.num_classes:
-            step.give_probabilities(step.locate(self.target_key), self.num_classes)
+            for path in find_targets(step.batch, self.target_key):
+                step.give_probabilities(path, self.num_classes)
 
     def before_batch(self, step: Step) -> None:
         for path in self._candidates(step):
@@ -68,8 +69,8 @@ class LabelSmoothing(Regularizer):
 
     def _candidates(self, step: Step) -> list[Path]:
         """In a batch such as `(x, y, index)`, the loss shows which entry holds the labels."""
-        if (path := find_target(step.batch, self.target_key)) is not None:
-            return [path]
+        if self.target_key is not None or find_target(step.batch) is not None:
+            return find_targets(step.batch, self.target_key)
         tensors = tensors_in(step.batch)
         if self._reached in tensors:
             return [self._reached]
@@ -88,7 +89,7 @@ class LabelSmoothing(Regularizer):
                 "cross-entropy of torch's. For a loss of your own that takes N×K probabilities, pass soft=True. If "
                 "the labels are in another entry of the batch, set target_key. Otherwise leave the smoothing out."
             )
-        if len({call.entry for call in calls}) > 1:
+        if self.target_key is None and len({call.entry for call in calls}) > 1:
             raise ask_for("target_key", step.batch)
         self._reached = calls[0].entry
         self._check_classes([call for call in calls if call.function in OVER_CLASSES and call.outputs.ndim > 1])

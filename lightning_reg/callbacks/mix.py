@@ -1,5 +1,6 @@
 """MixUp (Zhang et al., 2018) and CutMix (Yun et al., 2019) on a user's batches."""
 
+import math
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from lightning_reg.core.arguments import AtLeastTwo, NonNegative, Probability, c
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.core.strength import Strength
 from lightning_reg.core.task import Target
-from lightning_reg.engine.batches import Key, Path, ask_for, find_inputs, find_target, replaced, tensors_in
+from lightning_reg.engine import batches
+from lightning_reg.engine.batches import Keys, Path, find_inputs, find_targets, replaced, tensors_in
 from lightning_reg.engine.regularizer import Regularizer
+from lightning_reg.engine.run_state import warn
 from lightning_reg.engine.step import Step
 from lightning_reg.functional.devices import to_device
 from lightning_reg.functional.schedules import Schedule
@@ -38,7 +41,7 @@ class Mix(Regularizer):
         soft: Give the step `N×K` probabilities instead, for a loss of your own that takes them.
         schedule: As for `Regularizer`. It moves `p`.
         input_key: The batch's entry to mix, or several that share one pairing. By default the first of a list.
-        target_key: The entry with the labels, where that is in doubt.
+        target_key: The entry with the labels, where that is in doubt, or a list of several.
     """
 
     entry = "mix"
@@ -57,8 +60,8 @@ class Mix(Regularizer):
         p: Annotated[Probability, Gt(0)] = 1.0,
         soft: bool = False,
         schedule: Schedule = "constant",
-        input_key: Key | list[Key] | None = None,
-        target_key: Key | None = None,
+        input_key: Keys | None = None,
+        target_key: Keys | None = None,
     ) -> None:
         mixing.require_an_alpha(mixup_alpha, cutmix_alpha)
         if soft and num_classes is None:
@@ -68,78 +71,139 @@ class Mix(Regularizer):
         self.reset()
 
     def reset(self) -> None:
-        self._blends_targets: bool | None = None  # read from the first batch
+        self._are_numbers: dict[Path, bool] = {}  # for each target, read from its first batch
+        self._is_exact = True
+        self._has_checked = False
+        self._unmixed: list[Path] = []  # watched in the first step
 
     def shape_targets(self, step: Step) -> None:
         if self.soft and self.num_classes:
-            step.give_probabilities(step.locate(self.target_key), self.num_classes)
+            for path in find_targets(step.batch, self.target_key):
+                step.give_probabilities(path, self.num_classes)
 
     def before_batch(self, step: Step) -> None:
-        step.batch, path, target = self.mixed(step.batch)
-        if target is not None:
-            step.targets[path] = target
+        before = step.batch
+        step.batch, targets = self.mixed(before)
+        for path, target in targets.items():
+            if self._is_exact or path in step.soft_classes:
+                step.mix(path, target)
+        if not self._has_checked and step.batch is not before and not isinstance(self.target_key, list):
+            self._watch_the_unmixed(step, tensors_in(before))
 
-    def mixed(self, batch: Any) -> tuple[Any, Path, Target | None]:
-        """Return the mixed batch, where its labels are, and the mix for the loss unless they are blended already."""
-        path = find_target(batch, self.target_key)
-        if path is None:
-            raise ask_for("target_key", batch)
-        tensors, paths = tensors_in(batch), find_inputs(batch, self.input_key, path)
-        inputs, labels = [tensors[each] for each in paths], tensors[path]
+    def _watch_the_unmixed(self, step: Step, before: dict[Path, Tensor]) -> None:
+        count = len(before[next(iter(self._are_numbers))])
+        others = {path: tensor for path, tensor in tensors_in(step.batch).items() if path not in self._are_numbers}
+        self._unmixed = [path for path, t in others.items() if t is before[path] and t.shape[:1] == (count,)]
+        self._has_checked = True
+        for path in self._unmixed:
+            step.target(path)
+
+    def after_forward(self, step: Step) -> None:
+        self._is_exact &= not any(call.may_be_weighed_by_labels for call in step.calls)
+        unmixed, self._unmixed = self._unmixed, []
+        if reached := [call.entry for call in step.calls if call.entry in unmixed]:
+            keys = [batches.key_of(path) for path in dict.fromkeys([*self._are_numbers, *reached])]
+            message = (
+                f"The batch's entry {batches.key_of(reached[0])!r} is the target of a loss too, and Mix leaves it "
+                f"unmixed. Set target_key to a list of the entries to mix, such as {keys}."
+            )
+            if self.target_key is None:
+                raise InputError(message)
+            warn(step.trainer, message)
+
+    def mixed(self, batch: Any) -> tuple[Any, dict[Path, Target]]:
+        """Return the mixed batch, and the mix for the loss of each target that is not blended already."""
+        tensors, targets = tensors_in(batch), find_targets(batch, self.target_key)
+        inputs = {path: tensors[path] for path in find_inputs(batch, self.input_key, targets)}
         if not (self.mixup_alpha or self.cutmix_alpha):
-            return batch, path, None
+            return batch, {}
         try:
-            mixing.check_batch("Mix", inputs, labels)
-            if self._blends_targets is None:
-                self._blends_targets = self._are_numbers(labels)
-                if len(labels) == 1:
-                    raise ValueError("Mix needs at least 2 samples in a batch. Raise the batch size.")
-            rng, space = draws.generator(), self._space(inputs, labels)
-            plan = mixing.draw(rng, len(labels), space, self.mixup_alpha, self.cutmix_alpha, self.p)
-            changed = {each: plan.apply("Mix", x) for each, x in zip(paths, inputs, strict=True)}
+            for path in targets:
+                mixing.check_batch("Mix", list(inputs.values()), tensors[path])
+            if self.target_key is None:
+                targets += _further_targets(tensors, inputs, targets[0])
+            count = len(tensors[targets[0]])
+            if count == 1 and not self._are_numbers:
+                raise ValueError("Mix needs at least 2 samples in a batch. Raise the batch size.")
+            rng, space = draws.generator(), self._space(list(inputs.values()), [tensors[path] for path in targets])
+            plan = mixing.draw(rng, count, space, self.mixup_alpha, self.cutmix_alpha, self.p)
+            changed = {path: plan.apply("Mix", x) for path, x in inputs.items()}
         except (TypeError, ValueError) as error:
             raise InputError(str(error)) from None
-        is_map = bool(space) and labels.ndim > len(space) and labels.shape[-len(space) :] == space
-        changed[path], target = self._mixed_labels(labels, plan.in_space if is_map else plan.elsewhere, rng)
-        return replaced(batch, changed), path, target
+        chances, mixes = rng.random(count), {}  # the same for all of a sample's labels
+        for path in targets:
+            labels = tensors[path]
+            if path not in self._are_numbers:
+                self._are_numbers[path] = _are_numbers(labels, has_classes=self.num_classes is not None)
+            own_plan = plan.in_space if _is_map_of(labels, space) else plan.elsewhere
+            changed[path], target = _mixed_labels(labels, own_plan, chances, self._are_numbers[path])
+            if target is not None:
+                mixes[path] = target
+        return replaced(batch, changed), mixes
 
-    def _are_numbers(self, labels: Tensor) -> bool:
-        """Whether a blend of two targets is a target too. Classes are often stored as floats."""
-        if not labels.is_floating_point():
-            return False
-        values = labels.detach().float().cpu().nan_to_num()
-        if not torch.equal(values, values.round()):
-            return True
-        is_binary = bool(torch.isin(values, torch.tensor(_YES_NO_OR_IGNORED)).all())
-        return labels.ndim == 2 and not is_binary and self.num_classes is None
-
-    def _space(self, inputs: list[Tensor], labels: Tensor) -> tuple[int, ...]:
+    def _space(self, inputs: list[Tensor], targets: list[Tensor]) -> tuple[int, ...]:
         space = mixing.space_of(inputs, self.mixup_alpha, self.cutmix_alpha)
-        if not space and not self.mixup_alpha:
-            raise ValueError("CutMix cannot cut a box out of inputs of one place. Set mixup_alpha above 0.")
         # A box suits neither a map at another resolution, nor a series that may be the input's future.
-        is_other_map = labels.ndim > 2 and labels.shape[-len(space) :] != space
-        is_series = labels.ndim > 1 and len(space) == 1 and labels.shape[-1:] == space
-        return () if self.mixup_alpha and (is_other_map or is_series) else space
-
-    def _mixed_labels(self, labels: Tensor, plan: Mixing, rng: np.random.Generator) -> tuple[Tensor, Target | None]:
-        own = labels.contiguous()
-        partners = own.roll(-plan.shift, dims=0)
-        if plan.boxes is not None:
-            sides = own.shape[-plan.boxes.shape[1] :]
-            boxes = inside(plan.boxes, own.new_empty(len(own), 0, *sides))
-            own = torch.where(boxes.view(len(own), *[1] * (own.ndim - len(sides) - 1), *sides), partners, own)
-        if plan.weights is None:
-            return own, None
-        rows = np.stack([plan.weights, rng.random(len(own)) < plan.weights]).astype(np.float32)
-        shares, is_drawn = to_device(torch.from_numpy(rows), own.device).view(2, -1, *[1] * (own.ndim - 1))
-        target = Target(own, partners, shares.expand_as(own))
-        if self._blends_targets:
-            return target.blended(), None
-        return torch.where(is_drawn.bool(), partners, own), target
+        other_maps = [y for y in targets if y.ndim > 2 and math.prod(y.shape[1:]) > 1 and not _is_map_of(y, space)]
+        if self.mixup_alpha:
+            return () if other_maps or (len(space) == 1 and any(_is_map_of(y, space) for y in targets)) else space
+        if not space:
+            raise ValueError("CutMix cannot cut a box out of inputs of one place. Set mixup_alpha above 0.")
+        if other_maps:
+            raise ValueError(
+                f"CutMix cannot paste a box of inputs of size {space} into targets of shape "
+                f"{tuple(other_maps[0].shape)}. Give masks that size in their last axes, or set mixup_alpha above 0."
+            )
+        return space
 
     def state_dict(self) -> dict[str, Any]:
-        return {"blends_targets": self._blends_targets}
+        return {"are_numbers": self._are_numbers, "is_exact": self._is_exact, "has_checked": self._has_checked}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._blends_targets = state_dict["blends_targets"]
+        self._are_numbers, self._is_exact = state_dict["are_numbers"], state_dict["is_exact"]
+        self._has_checked = state_dict["has_checked"]
+
+
+def _is_map_of(labels: Tensor, space: tuple[int, ...]) -> bool:
+    return bool(space) and labels.ndim > len(space) and labels.shape[-len(space) :] == space
+
+
+def _further_targets(tensors: dict[Path, Tensor], inputs: dict[Path, Tensor], first: Path) -> list[Path]:
+    """Find entries such as `coarse_label`, and a `mask` of the image's size."""
+    image = next(iter(inputs.values()))
+    return [
+        path
+        for path, tensor in tensors.items()
+        if path != first and path not in inputs and tensor.shape[:1] == image.shape[:1]
+        if batches.is_named_as_labels(path)
+        or (batches.is_named_as_mask(path) and image.ndim > 3 and _is_map_of(tensor, image.shape[2:]))
+    ]
+
+
+def _are_numbers(labels: Tensor, has_classes: bool) -> bool:
+    """Whether a blend of two targets is a target too. Classes are often stored as floats."""
+    if not labels.is_floating_point():
+        return False
+    values = labels.detach().float().cpu().nan_to_num()
+    if not torch.equal(values, values.round()):
+        return True
+    is_binary = bool(torch.isin(values, torch.tensor(_YES_NO_OR_IGNORED)).all())
+    return labels.ndim == 2 and not is_binary and not has_classes
+
+
+def _mixed_labels(labels: Tensor, plan: Mixing, chances: np.ndarray, blends: bool) -> tuple[Tensor, Target | None]:
+    """Return what the step sees, and the mix for its loss if that is something else."""
+    own = labels.contiguous()
+    partners = own.roll(-plan.shift, dims=0)
+    if plan.boxes is not None:
+        sides = own.shape[-plan.boxes.shape[1] :]
+        boxes = inside(plan.boxes, own.new_empty(len(own), 0, *sides))
+        own = torch.where(boxes.view(len(own), *[1] * (own.ndim - len(sides) - 1), *sides), partners, own)
+    if plan.weights is None:
+        return own, None
+    rows = np.stack([plan.weights, chances < plan.weights]).astype(np.float32)
+    shares, is_drawn = to_device(torch.from_numpy(rows), own.device).view(2, -1, *[1] * (own.ndim - 1))
+    target = Target(own, partners, shares.expand_as(own))
+    if blends:
+        return target.blended(), None
+    return torch.where(is_drawn.bool(), partners, own), target

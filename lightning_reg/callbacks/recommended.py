@@ -23,5 +23,7 @@ def recommended(
             logged torchmetrics object or the name tells.
     """
     stopping = EarlyStopping(monitor, 10, mode or "auto", optional=True)
-    callbacks: list[Callback] = [EMA(), stopping, ExactResume(), OverfitMonitor(step="training_step", optional=True)]
+    loader = "".join(monitor.partition("/dataloader_idx_")[1:])
+    watching = OverfitMonitor(f"val_loss{loader}", step="training_step", optional=True)
+    callbacks: list[Callback] = [EMA(), stopping, ExactResume(), watching]
     return callbacks if num_classes is None else [*callbacks, LabelSmoothing(num_classes)]

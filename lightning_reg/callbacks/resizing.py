@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from lightning_reg.core.arguments import Positive, Share, checked
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.core.strength import Strength, Tried
-from lightning_reg.engine.batches import Key, find_inputs, replaced, tensors_in
+from lightning_reg.engine.batches import Keys, find_inputs, replaced, tensors_in
 from lightning_reg.engine.packages import classes
 from lightning_reg.engine.regularizer import Regularizer
 from lightning_reg.engine.run_state import callbacks_of, is_dev_run, require_length, warn
@@ -45,11 +45,7 @@ class ProgressiveResizing(Regularizer):
 
     @checked
     def __init__(
-        self,
-        scales: tuple[Positive, ...] = (0.625, 0.75, 0.75),
-        until: Share = 0.6,
-        *,
-        input_key: Key | list[Key] | None = None,
+        self, scales: tuple[Positive, ...] = (0.625, 0.75, 0.75), until: Share = 0.6, *, input_key: Keys | None = None
     ) -> None:
         if not scales or list(scales) != sorted(scales) or scales[-1] >= 1:
             raise ArgumentError(

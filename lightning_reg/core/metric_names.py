@@ -18,7 +18,8 @@ _OTHER_SPLITS = _word_set("train training test")
 _LOSSES = _word_set("loss losses error errors err")
 _FALLING = _word_set(
     "mse rmse mae mape smape wape mase msle rmsle nrmse nmse nll ce bce crossentropy xent logloss perplexity ppl "
-    "bpd bpc wer cer eer der fid kid lpips ece brier crps kl kld hausdorff hd epe mpjpe ade fde"
+    "bpd bpc wer cer eer der fid kid lpips ece brier crps kl kld hausdorff hd epe mpjpe ade fde "
+    "fpr fnr l1 l2"
 )
 _RISING = _word_set(
     "acc accuracy top auc auroc aucroc rocauc auprc aupr f1 f2 fbeta fscore r2 iou miou jaccard dice dsc precision "
@@ -38,7 +39,7 @@ def mode_from_name(name: str) -> Mode | None:
     # Both readings of capitals and digits: `valLoss` and `mIoU`, `acc1` and `f1`.
     words = {*words_of(name), *words_of(re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name))}
     words |= {word.rstrip("0123456789") for word in words}
-    if words & _DOUBTS:
+    if words & _DOUBTS or re.search(r"(?<![^\W_])1-", name):
         return None
     if words & _LOSSES:
         return "min"

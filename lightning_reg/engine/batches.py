@@ -1,16 +1,18 @@
 """A user's batch, whatever its containers: finding its inputs and labels, and replacing them in a copy."""
 
 import copy
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.core.metric_names import words_of
 
 # An entry's name or position, or a path to a nested one such as "inputs.image".
 Key = int | str
+Keys = Key | list[Key]
 Path = tuple[Any, ...]
 
 _INPUT_NAMES = ("x", "input", "inputs", "image", "images", "pixel_values")
@@ -79,10 +81,17 @@ def batch_size_of(batch: Any) -> int:
     return len(first) if first is not None and first.ndim else 1
 
 
+def key_of(path: Path) -> Key:
+    return path[0] if len(path) == 1 else ".".join(map(str, path))
+
+
 def ask_for(argument: str, batch: Any) -> InputError:
-    names = [path[0] if len(path) == 1 else ".".join(map(str, path)) for path in tensors_in(batch) if path]
+    names = [key_of(path) for path in tensors_in(batch) if path]
     what = "labels" if argument == "target_key" else "inputs"
-    return InputError(f"Set {argument} to the entry that holds the {what}. The batch has tensors in {names[:20]}.")
+    return InputError(
+        f"Set {argument} to the entry that holds the {what}, or to a list of several. The batch has tensors in "
+        f"{names[:20]}."
+    )
 
 
 def _under(batch: Any, key: Key) -> list[Path]:
@@ -105,13 +114,17 @@ def _named(paths: Any, names: tuple[str, ...]) -> list[Path]:
     return [path for path in paths if path and str(path[-1]).lower() in names]
 
 
-def find_target(batch: Any, key: Key | None = None) -> Path | None:
+def _in_entries(batch: Any, keys: Keys, argument: str) -> list[Path]:
+    if keys == []:
+        raise InputError(f"{argument} is an empty list. Name some of the batch's entries, or leave it out.")
+    groups = [_under(batch, key) for key in (keys if isinstance(keys, list) else [keys])]
+    if not all(groups):
+        raise ask_for(argument, batch)
+    return list(dict.fromkeys(path for group in groups for path in group))
+
+
+def find_target(batch: Any) -> Path | None:
     """Return where the labels are, unless that is in doubt."""
-    if key is not None:
-        found = _under(batch, key)
-        if len(found) != 1:
-            raise ask_for("target_key", batch)
-        return found[0]
     tensors = tensors_in(batch)
     found = _named(tensors, _TARGET_NAMES)
     if not found and len(tensors) == 2 and _named(tensors, ("image", "images")):
@@ -121,19 +134,34 @@ def find_target(batch: Any, key: Key | None = None) -> Path | None:
     return found[0] if len(found) == 1 else None
 
 
-def find_inputs(batch: Any, keys: Key | list[Key] | None, target: Path | None = None) -> list[Path]:
-    """Return where the inputs are: all the tensors in the entries named, or in the usual one."""
-    if keys == []:
-        raise InputError("input_key is an empty list. Name the entries that hold the inputs, or leave it out.")
+def find_targets(batch: Any, keys: Keys | None) -> list[Path]:
+    """Return all the tensors in the entries named, or the usual labels, or else ask the user."""
     if keys is not None:
-        groups = [_under(batch, key) for key in (keys if isinstance(keys, list) else [keys])]
+        return _in_entries(batch, keys, "target_key")
+    if (path := find_target(batch)) is None:
+        raise ask_for("target_key", batch)
+    return [path]
+
+
+def is_named_as_labels(path: Path) -> bool:
+    return any(word.rstrip("0123456789") in _TARGET_NAMES for word in words_of(str(path[-1])))
+
+
+def is_named_as_mask(path: Path) -> bool:
+    return any(word in _MASK_NAMES for word in words_of(str(path[-1])))
+
+
+def find_inputs(batch: Any, keys: Keys | None, targets: Collection[Path | None] = ()) -> list[Path]:
+    """Return where the inputs are: all the tensors in the entries named, or in the usual one."""
+    if keys is not None:
+        found = _in_entries(batch, keys, "input_key")
     elif isinstance(batch, Tensor):
-        groups = [[()]]
+        found = [()]
     else:
         usual = [found for key in (*_INPUT_NAMES, 0) if (found := _under(batch, key))]
         usual = usual or [[path] for path in _named(tensors_in(batch), _INPUT_NAMES)]
-        groups = [usual[0] if len(set(map(tuple, usual))) == 1 else []]
-    paths = list(dict.fromkeys(path for group in groups for path in group if path != target))
-    if not paths or not all(groups):
+        found = usual[0] if len(set(map(tuple, usual))) == 1 else []
+    paths = [path for path in found if path not in targets]
+    if not paths:
         raise ask_for("input_key", batch)
     return paths

@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_reg.core.regularizer import Change
 from lightning_reg.nn import sharding
-from lightning_reg.nn.modes import folded
 from lightning_reg.nn.parts import twin_parameters
-from lightning_reg.nn.weights import ModuleWeights, Weights, checksum
+from lightning_reg.nn.weights import ModuleWeights, Weights, checksum, differs_by_rounding, sample_of
 
 _STATISTICS = ("running_mean", "running_var")
 _SMALL_PARAMETER_BYTES, _SPARE_BYTES = 4096, 65_536
@@ -45,7 +44,9 @@ class Changes:
         self.trained: Places = {}
         self.statistics: Places = {}
         self.changing: set[str] = set()
-        self._folded: set[str] = set()  # written to only by folding, which undoes itself but for rounding
+        self._folded: set[str] = set()
+        self._twins: set[str] = set()
+        self._samples: dict[str, Tensor | None] = {}
         self._fresh: set[str] = set()  # new parameters, until their first gradient
         self._seen: dict[str, _Seen] | None = None
         self._checksums: dict[str, Any] = {}
@@ -123,13 +124,15 @@ class Changes:
     def look_for_writes(self, world_size: int) -> Change | None:
         """Find what was changed by hand. Call it with the module unfolded, in every process together."""
         weights = self._weights
-        still = weights.layers.keys() - self.changing - self._folded
+        still = weights.layers.keys() - self.changing
         now = {name: checksum(weights.registered(name)) for name in still}
-        written = {name for name in still if self._checksums.get(name, now[name]) != now[name]}
-        if written:
-            with folded(weights.module):
-                self._folded |= {name for name in written if checksum(weights.registered(name)) != now[name]}
-        written -= self._folded
+        written = set()
+        for name in still:
+            if self._checksums.get(name) != now[name]:
+                sample = sample_of(weights.registered(name))
+                if name in self._checksums and not self._was_only_folded(name, sample):
+                    written.add(name)
+                self._samples[name] = sample
         if world_size > 1:
             everyones: list[Any] = [None] * world_size
             torch.distributed.all_gather_object(everyones, written)
@@ -137,17 +140,27 @@ class Changes:
         self._checksums = now
         earlier = {name: self._spares.get(name) for name in written}
         self.changing = self.changing | written
-        self._stop_watching(written | self._folded)
+        self._stop_watching(written)
         if not self._has_spares:
             self._make_spares()
         return Change(set(), earlier, False) if earlier else None
+
+    def _was_only_folded(self, name: str, sample: Tensor | None) -> bool:
+        """Folding an adapter into a weight and out again leaves rounding errors: at first all over it, later few."""
+        earlier = self._samples[name]
+        if sample is None or earlier is None or name in self._twins or not differs_by_rounding(sample, earlier):
+            return False
+        if not torch.equal(sample, earlier):
+            self._folded.add(name)
+        return name in self._folded
 
     def _make_spares(self) -> None:
         weights = self._weights
         trained = list(map(weights.registered, self.trained))
         twins = twin_parameters(weights.module, set(map(id, trained)))
         still = {name: weights.registered(name) for name in self._checksums}
-        chosen = {name for name, tensor in still.items() if id(tensor) in twins}
+        self._twins = {name for name, tensor in still.items() if id(tensor) in twins}
+        chosen = set(self._twins)
         room = _SPARE_BYTES + sum(map(_size, trained))
         for name in sorted(still.keys() - chosen, key=lambda name: (_size(still[name]), name)):
             if name in weights.buffer_names or _size(still[name]) <= _SMALL_PARAMETER_BYTES:
@@ -165,10 +178,12 @@ class Changes:
         for name in names:
             self._checksums.pop(name, None)
             self._spares.pop(name, None)
+            self._samples.pop(name, None)
 
     def release(self) -> None:
         """Let go of every tensor."""
-        self._seen, self._spares, self._checksums, self._without_gradient = None, {}, {}, []
+        self._seen, self._without_gradient = None, []
+        self._stop_watching(set(self._checksums))
 
     def state_dict(self) -> dict[str, Any]:
         names = {"changing": sorted(self.changing), "folded": sorted(self._folded)}

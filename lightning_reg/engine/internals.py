@@ -40,7 +40,7 @@ def log_now(trainer: Any, values: dict[str, float]) -> None:
 
 def _logged_in(loop: Any) -> dict[str, Any]:
     results = loop._results
-    return {name: r.value for r in results.values() for on in (True, False) for name in results._forked_name(r, on)}
+    return {name: r for r in results.values() for on in (True, False) for name in results._forked_name(r, on)}
 
 
 def logged_in_training(trainer: Any) -> set[str]:
@@ -54,7 +54,23 @@ def logged_in_validation(trainer: Any) -> set[str]:
 def logged_metrics(trainer: Any) -> dict[str, Metric]:
     """Return the torchmetrics objects that have been logged, by name."""
     loops = (trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop)
-    return {name: value for loop in loops for name, value in _logged_in(loop).items() if isinstance(value, Metric)}
+    return {name: r.value for loop in loops for name, r in _logged_in(loop).items() if isinstance(r.value, Metric)}
+
+
+def loader_that_logs(trainer: Any, name: str | None) -> int | None:
+    """Return the number of the validation loader in whose steps a figure is logged."""
+    result = _logged_in(trainer.fit_loop.epoch_loop.val_loop).get(name or "")
+    return None if result is None else result.meta.dataloader_idx
+
+
+def after_first_batch(trainer: Any, name: str | None) -> float | None:
+    """Return what a validation that has had one batch has logged under a name."""
+    result = _logged_in(trainer.fit_loop.epoch_loop.val_loop).get(name or "")
+    if result is None or result.has_reset:
+        return None
+    if isinstance(result.value, Metric):
+        return None if result.value._forward_cache is None else float(result.value._forward_cache)
+    return float(result.value / result.cumulated_batch_size) if result.meta.is_mean_reduction else None
 
 
 def training_loaders(trainer: Any) -> list[Any]:

@@ -103,11 +103,13 @@ class Keeper(Callback):
         checks.check_optimizers(trainer, self.regularizers)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self.owner.hide()
+        self.owner.forget_validation()
         self._saves.is_validated, self._acted = False, None
         self._hook_optimizers()
-        if self._has_stepped:
+        if self._has_stepped and batch_idx:
             self.owner.follow_optimizers()
+        elif self._has_stepped:
+            self.owner.follow_layers()  # pruning between epochs leaves the optimizers as they were
         else:  # only now, since the module's hooks at the start may still freeze or load weights
             self.owner.follow_all()
             self._has_stepped, self._first_step = True, FirstStepCheck(pl_module)
@@ -182,9 +184,13 @@ class Keeper(Callback):
             self.owner.begin_validation()
             self._saves.is_validated = True
 
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fitting and not trainer.sanity_checking:
+            self.owner.note_scored()
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_batch()  # a module can end the epoch from `on_train_batch_start`
-        self.owner.hide()
+        self.owner.end_validation()
         for name, value in (self._acted or self._strengths()).items():
             pl_module.log(name, value, sync_dist=True)
 

@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
+from lightning_reg.engine.internals import training_loaders
+from lightning_reg.engine.randomness import generators_in
+
 _OVER_ALL_ROWS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+
+
+def dataset_generators(trainer: Any) -> list[Any]:
+    """Return the generators that the training datasets hold themselves, as albumentations' transforms do."""
+    return generators_in(
+        [loader.dataset for loader in training_loaders(trainer) if isinstance(loader, data.DataLoader)]
+    )
 
 
 def is_indexed(loader: Any) -> bool:

@@ -26,6 +26,9 @@ class WeightOwner:
         self.watches_writes = any(regularizer.touches_weights for regularizer in regularizers)
         self._live: Weights | None = None  # held only while the module shows other weights
         self._buffers_shown: Weights = {}
+        self._checksums_shown: dict[str, Any] = {}
+        self._swapped_in: Weights = {}  # by the user's own hooks, for the latest validation
+        self._unfinished: Weights | None = None  # a snapshot that lacks the weights that change by hand
         self._is_unfolded = self._delivered = self._has_looked_after_a_pass = False
         self.is_as_validated = True  # no layer has been replaced since validation began
         self._checksums_at_end: dict[str, Any] | None = None
@@ -34,6 +37,8 @@ class WeightOwner:
     def source(self) -> str:
         """The name of what is evaluated now."""
         averager = self._averager()
+        if self._swapped_in:
+            return "own"
         return "live" if averager is None else type(averager).__name__
 
     def optimized_ids(self) -> set[int]:
@@ -53,15 +58,18 @@ class WeightOwner:
         """Take note of every change. Every process must call this together."""
         with self._unfolded():
             self.follow_layers()
-            if self.watches_writes:
-                self._announce(self.changes.look_for_writes(self._trainer.world_size))
+            change = self.changes.look_for_writes(self._trainer.world_size) if self.watches_writes else None
+            if self._unfinished is not None:
+                self._unfinished |= self.weights.copy(self.changes.changing - self._unfinished.keys(), "cpu")
+                self._unfinished = None
+            self._announce(change)
 
     def _announce(self, change: Change | None) -> None:
         if change is None:
             return
         self.is_as_validated &= not (change.fresh or change.is_reshaped)
         for name in change.fresh:
-            for shown in (self._live or {}, self._buffers_shown):
+            for shown in (self._live or {}, self._buffers_shown, self._swapped_in):
                 shown.pop(name, None)
         for regularizer in self._regularizers:
             regularizer.follow(change)
@@ -104,12 +112,33 @@ class WeightOwner:
 
     def begin_validation(self) -> None:
         with self._unfolded():
-            self.hide()
+            self.forget_validation()
             self.follow_all()
             self._show()
         self.is_as_validated = True
+        if self.watches_writes:
+            self._checksums_shown = {name: checksum(self.weights.registered(name)) for name in self.changes.trained}
         if self._live is not None:
             self._buffers_shown = self.weights.copy(self.changes.statistics)
+
+    def note_scored(self) -> None:
+        """The last validation step has run. A user's own average may be in the module now, and gone in a moment."""
+        self.weights.reshard()
+        shown, self._checksums_shown = self._checksums_shown, {}
+        is_other = any(checksum(self.weights.registered(name)) != value for name, value in shown.items())
+        if shown and self._trainer.strategy.reduce_boolean_decision(is_other, all=False):
+            with self._unfolded():
+                self._swapped_in = self.weights.copy(shown, "cpu")
+
+    def end_validation(self) -> None:
+        """Every hook of the validation has run. Every process must call this together."""
+        if self._unfinished is not None:
+            self.follow_all()
+        self.hide()
+
+    def forget_validation(self) -> None:
+        self.end_validation()
+        self._swapped_in = {}
 
     def _keep_written_statistics(self) -> None:
         """Some modules compute them anew for validation. Other buffers are not swapped, so they stay anyway."""
@@ -134,7 +163,7 @@ class WeightOwner:
     @contextmanager
     def lent(self) -> Iterator[None]:
         """As `shown`, at any moment: also in one process alone, and between a forward pass and its backward pass."""
-        if self._live is None and self._differs_from_live():
+        if self._live is None and self._regularizers:
             self.follow_layers()
         swapped = tuple(self.weights.tensors(self._swapped_names()))
         with torch.autograd._unsafe_preserve_version_counter(swapped), self.shown():
@@ -147,6 +176,7 @@ class WeightOwner:
             with self._unfolded():
                 self.follow_all()
                 with self.shown():
+                    self.weights.write(self._swapped_in)
                     yield
         elif self._is_current():
             with self.shown():
@@ -155,9 +185,16 @@ class WeightOwner:
             yield
 
     def snapshot(self) -> Weights:
-        """Return a copy, on the CPU, of the evaluated weights that change."""
-        with self.saving():
-            return self.weights.copy(self.changes.changing, "cpu")
+        """Return a copy, on the CPU, of the evaluated weights that change.
+
+        Those that change by hand are added at the next `follow_all`. By then the module's own hooks have finished
+        what they began for validation, such as merging an adapter.
+        """
+        with self._unfolded(), self.shown():
+            self._unfinished = (
+                self.weights.copy(self._swapped_names() - self._swapped_in.keys(), "cpu") | self._swapped_in
+            )
+            return self._unfinished
 
     def _changing_buffers(self) -> set[int]:
         return {id(self.weights.registered(name)) for name in self.changes.changing & self.weights.buffer_names}
@@ -204,7 +241,7 @@ class WeightOwner:
         if self._delivered:
             return
         with self._unfolded():
-            self.hide()
+            self.end_validation()
             self.follow_all()
             best = restorer.best_weights() if restorer else None
             if best is not None or self._differs_from_live():
@@ -212,6 +249,7 @@ class WeightOwner:
                 live = self.weights.copy((self.changes.changing | set(best or ())) & self.weights.layers.keys(), "cpu")
                 if best is None:
                     self._show()
+                    self.weights.write(self._swapped_in)
                 else:
                     self.weights.write(best)
                 self._live = live
@@ -238,7 +276,7 @@ class WeightOwner:
         return self.weights.gather(dict(zip(names, self.weights.tensors(names), strict=True)) | self._live)
 
     def _averager(self) -> Hooks | None:
-        return next((r for r in reversed(self._regularizers) if r.average() is not None), None)
+        return next((r for r in reversed(self._regularizers) if r.average()), None)
 
     def _differs_from_live(self) -> bool:
-        return self._averager() is not None or any(r.refines() for r in self._regularizers)
+        return self._averager() is not None or bool(self._swapped_in) or any(r.refines() for r in self._regularizers)

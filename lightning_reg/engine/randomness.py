@@ -1,12 +1,17 @@
 """Random state: saving it, borrowing it, and making it differ between processes."""
 
+import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_DEEPEST, _LONGEST = 5, 64
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -26,13 +31,63 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
+def seed_generators(seed: int) -> None:
+    """Seed the CPU's global generators, without the environment variables that `seed_everything` leaves."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+
+
+def generators_in(holder: Any) -> list[Any]:
+    """Return the generators that a dataset, its transforms or a module's attributes hold."""
+    found, seen, level = [], {id(holder)}, [holder]
+    for _ in range(_DEEPEST):
+        parts = {id(part): part for each in level for part in _parts_of(each) if id(part) not in seen}
+        seen |= parts.keys()
+        found += [part for part in parts.values() if isinstance(part, GENERATORS)]
+        level = [part for part in parts.values() if not isinstance(part, GENERATORS)]
+    return [generator for generator in found if not isinstance(generator, random.SystemRandom)]
+
+
+def _parts_of(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, list | tuple | dict):
+        parts = holder.values() if isinstance(holder, dict) else holder
+        return parts if len(parts) <= _LONGEST else ()  # a longer one is the data itself
+    if isinstance(holder, type | ModuleType):
+        return ()
+    return [part for name, part in getattr(holder, "__dict__", {}).items() if name not in ("_trainer", "trainer")]
+
+
+def generator_state(generator: Any) -> Any:
+    """Return it in types that `weights_only=True` loads."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    state = generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.get_state(False)
+    return json.dumps(state, default=np.ndarray.tolist)
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = json.loads(state)
+    else:
+        generator.set_state(json.loads(state))
+
+
 @contextmanager
-def borrowed_randomness(device: torch.device) -> Iterator[None]:
-    """Let extra work draw without changing what training draws next."""
-    state = random_state(device)
+def borrowed_randomness(device: torch.device, generators: Sequence[Any] = ()) -> Iterator[None]:
+    """Let extra work draw, also from these `generators`, without changing what training draws next."""
+    state, own_states = random_state(device), list(map(generator_state, generators))
     try:
         yield
     finally:
+        for generator, own in zip(generators, own_states, strict=True):
+            set_generator_state(generator, own)
         set_random_state(state, device)
 
 

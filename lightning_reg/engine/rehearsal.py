@@ -1,14 +1,13 @@
 """Running a module's steps for our own purposes, and leaving no trace of it."""
 
 import copy
-import random
+import io
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,7 +16,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_reg.engine import internals
 from lightning_reg.engine.packages import classes, package_of
-from lightning_reg.engine.randomness import borrowed_randomness
+from lightning_reg.engine.randomness import GENERATORS, borrowed_randomness
 from lightning_reg.nn.overrides import Overrides
 
 _DEEPEST, _LONGEST = 4, 1000
@@ -73,6 +72,8 @@ def rehearsal(pl_module: Any, changing: set[int], stage: str, log: Callable[...,
                 layer.reset()
         for optimizer in (*trainer.optimizers, *internals.wrapped_optimizers(trainer)):
             overrides.set(optimizer, "step", _only_the_closure)
+        for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
+            overrides.callback(_put_back, group, dict(group))
         for config in trainer.lr_scheduler_configs:
             overrides.set(config.scheduler, "step", ignore)
         for weight in pl_module.parameters():
@@ -80,6 +81,18 @@ def rehearsal(pl_module: Any, changing: set[int], stage: str, log: Callable[...,
             weight.grad = None
         vars(pl_module).update(manual_backward=ignore, clip_gradients=ignore)
         yield
+
+
+def withhold_iterators(pl_module: Any) -> None:
+    """Inside a rehearsal, have a step fail rather than use up a stream of the module's, which cannot be put back."""
+    for name, value in vars(pl_module).items():
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            vars(pl_module)[name] = _withheld(name)
+
+
+def _withheld(name: str) -> Iterator[Any]:
+    raise RuntimeError(f"it draws from the iterator `{name}`")
+    yield
 
 
 def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
@@ -95,7 +108,9 @@ def _put_back_gradient(weight: Tensor, gradient: Tensor | None, requires_grad: b
 
 def _shield(buffers: dict[str, Any], changing: set[int]) -> None:
     for name, buffer in buffers.items():
-        if type(buffer) is Tensor and (buffer.numel() <= _SMALL_BUFFER or id(buffer) in changing):
+        if buffer is None or nn.parameter.is_lazy(buffer):
+            continue
+        if buffer.numel() <= _SMALL_BUFFER or id(buffer) in changing:
             buffers[name] = buffer.clone()
 
 
@@ -124,7 +139,7 @@ def _stand_in(value: Any, depth: int) -> Any:
         return value.detach().clone()
     if isinstance(value, np.ndarray | set):
         return value.copy()
-    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+    if isinstance(value, GENERATORS):
         return copy.deepcopy(value)
     if isinstance(value, list | deque | dict):
         twin: Any = copy.copy(value)

@@ -1,7 +1,6 @@
 """One training batch on its way through the regularisers and the user's `training_step`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -10,7 +9,7 @@ from torch import Tensor
 from lightning_reg.core.errors import InputError
 from lightning_reg.core.regularizer import Hooks
 from lightning_reg.core.task import Target
-from lightning_reg.engine.batches import Key, Path, ask_for, copied, find_inputs, find_target, replaced, tensors_in
+from lightning_reg.engine.batches import Path, copied, find_inputs, find_target, find_targets, replaced, tensors_in
 from lightning_reg.engine.owner import WeightOwner
 from lightning_reg.engine.run_state import progress
 from lightning_reg.functional.targets import mixed_probabilities, smooth
@@ -42,6 +41,7 @@ class Step:
         self.targets: dict[Path, Target] = {}
         self.soft_classes: dict[Path, int] = {}  # for the labels that are given as probabilities
         self.calls: list[LossCall] = []
+        self._drawn: dict[Path, Tensor] = {}  # the labels that each mix in `targets` belongs to
         self._wrapper, self._more = wrapper, more
 
     @property
@@ -52,12 +52,12 @@ class Step:
     @property
     def inputs(self) -> Tensor:
         """The batch's first input."""
-        return tensors_in(self.batch)[find_inputs(self.batch, None, find_target(self.batch))[0]]
+        return tensors_in(self.batch)[find_inputs(self.batch, None, [find_target(self.batch)])[0]]
 
     @property
     def labels(self) -> Tensor:
         """The batch's labels."""
-        return tensors_in(self.batch)[self.locate(None)]
+        return tensors_in(self.batch)[find_targets(self.batch, None)[0]]
 
     @property
     def loss(self) -> Tensor:
@@ -79,9 +79,9 @@ class Step:
 
         Gradients flow. Nothing is logged, and the module's metrics, counters and BatchNorm statistics do not move.
         """
-        twin = self.twin() if batch is None else Step(self._wrapper, batch, self._more)
+        twin = self.twin()
         if batch is not None:
-            self._wrapper.shape_targets(twin)
+            twin.batch = batch
         with self.untraced():
             self._wrapper.run(twin)
         return twin
@@ -92,15 +92,8 @@ class Step:
 
     def twin(self) -> "Step":
         twin = Step(self._wrapper, self.batch, self._more)
-        twin.targets, twin.soft_classes = self.targets, self.soft_classes
+        twin.targets, twin.soft_classes, twin._drawn = self.targets, self.soft_classes, self._drawn
         return twin
-
-    def locate(self, target_key: Key | None) -> Path:
-        """Return where the labels are, or ask the user."""
-        path = find_target(self.batch, target_key)
-        if path is None:
-            raise ask_for("target_key", self.batch)
-        return path
 
     def target(self, path: Path) -> Target:
         """Return what the loss will be computed on in place of these labels, to change it."""
@@ -108,27 +101,35 @@ class Step:
             self.targets[path] = Target(tensors_in(self.batch)[path])
         return self.targets[path]
 
+    def mix(self, path: Path, target: Target) -> None:
+        """Have the loss take this mix in place of the labels that the batch now holds, unless they are replaced."""
+        self.targets[path], self._drawn[path] = target, tensors_in(self.batch)[path]
+
     def give_probabilities(self, path: Path, num_classes: int) -> None:
         """Have the step get these labels as `N×K` probabilities."""
         self.soft_classes[path] = num_classes
         self.target(path)
 
     def marked_batch(self, batch: Any, watch: LabelWatch) -> Any:
+        """Return `batch`, which is the step's or a copy of it, with labels that bring their targets to the loss."""
         tensors, labels = tensors_in(batch), {}
+        own = tensors if batch is self.batch else tensors_in(self.batch)
         for path, target in self.targets.items():
+            if path not in tensors:
+                continue
             seen = tensors[path]
+            if own[path] is not self._drawn.get(path):
+                target = Target(seen, smoothing=target.smoothing)
             if path in self.soft_classes:
-                seen = _probabilities(seen, target, self.soft_classes[path])
+                seen = _probabilities(target, self.soft_classes[path])
                 target = Target(seen, smoothing=None if target.smoothing is None else 0.0)
-            elif target.partners is None:
-                target = replace(target, labels=seen)
             labels[path] = watch.marked(seen, target, path)
         return replaced(batch, labels)
 
 
-def _probabilities(seen: Tensor, target: Target, num_classes: int) -> Tensor:
-    probabilities = mixed_probabilities(Target(seen) if target.partners is None else target, num_classes)
-    if seen.shape[1:] == (1,) and not seen.is_floating_point():  # a column of labels is no map of them
+def _probabilities(target: Target, num_classes: int) -> Tensor:
+    probabilities, labels = mixed_probabilities(target, num_classes), target.labels
+    if labels.shape[1:] == (1,) and not labels.is_floating_point():  # a column of labels is no map of them
         probabilities = probabilities[..., 0]
     return smooth(probabilities, target.smoothing or 0.0)
 

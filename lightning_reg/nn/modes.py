@@ -1,7 +1,7 @@
 """Training and evaluation mode, also for layers that fold or cache something when theirs is set."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -9,13 +9,6 @@ from torch import nn
 
 def _reacts_to_its_mode(layer: nn.Module) -> bool:
     return type(layer).train is not nn.Module.train or type(layer).eval is not nn.Module.eval
-
-
-def _tell(layer: nn.Module, training: bool) -> None:
-    if training:
-        layer.train()
-    else:
-        layer.eval()
 
 
 @contextmanager
@@ -27,27 +20,22 @@ def _modes_kept(module: nn.Module) -> Iterator[list[nn.Module]]:
         yield reacting
     finally:
         for layer in reacting:
-            _tell(layer, modes[layer])
+            if modes[layer]:
+                layer.train()
+            else:
+                layer.eval()
         for layer, training in modes.items():
             if layer.training != training:  # setting a module's attribute is slow
                 layer.training = training
 
 
 @contextmanager
-def _reacting_layers_in(module: nn.Module, training: bool) -> Iterator[None]:
+def unfolded(module: nn.Module) -> Iterator[None]:
+    """Have layers undo what they fold or cache for evaluation, and redo it afterwards from the weights then held."""
     with _modes_kept(module) as reacting:
         for layer in reacting:
-            _tell(layer, training)
+            layer.train()
         yield
-
-
-def unfolded(module: nn.Module) -> AbstractContextManager[None]:
-    """Have layers undo what they fold or cache for evaluation, and redo it afterwards from the weights then held."""
-    return _reacting_layers_in(module, True)
-
-
-def folded(module: nn.Module) -> AbstractContextManager[None]:
-    return _reacting_layers_in(module, False)
 
 
 @contextmanager

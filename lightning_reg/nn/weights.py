@@ -1,6 +1,7 @@
 """Reading and writing the weights of a module."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from lightning_reg.nn import sharding
 Weights = dict[str, Tensor]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ROUNDED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SAMPLED = 64
 
 
 def plain_name(name: str) -> str:
@@ -24,14 +27,35 @@ def checksum(tensor: Tensor) -> Any:
     if tensor.layout == torch.sparse_coo:
         return checksum(tensor._indices()), checksum(tensor._values())
     bare = sharding.local(tensor).detach()
-    if type(bare) is not Tensor or bare.layout != torch.strided or bare.is_quantized or bare.is_meta:
-        return tensor.shape, 0 if tensor.is_inference() else tensor._version  # its bits are out of reach
-    bare = torch.view_as_real(bare.resolve_conj()) if bare.is_complex() else bare
-    if bare.is_contiguous() and bare.nbytes % 8 == 0 and bare.storage_offset() == 0 and bare.numel() > 1:
-        bits = bare.view(-1).view(torch.int64)
+    if bare.layout == torch.strided and not bare.is_quantized and not bare.is_meta:
+        with suppress(Exception):  # a subclass for quantised weights may refuse any operation
+            return tensor.shape, _sum_of_bits(bare)
+    return tensor.shape, 0 if tensor.is_inference() else tensor._version
+
+
+def _sum_of_bits(tensor: Tensor) -> int:
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if tensor.is_contiguous() and tensor.nbytes % 8 == 0 and tensor.storage_offset() == 0 and tensor.numel() > 1:
+        bits = tensor.view(-1).view(torch.int64)
     else:
-        bits = bare.view(_INTEGERS[bare.itemsize])
-    return tensor.shape, int(bits.sum(dtype=bits.dtype))
+        bits = tensor.view(_INTEGERS[tensor.itemsize])
+    return int(bits.sum(dtype=bits.dtype))
+
+
+def sample_of(tensor: Tensor) -> Tensor | None:
+    """Return a few of a dense matrix's values, spread over it."""
+    bare = sharding.local(tensor).detach()
+    if type(bare) is not Tensor or bare.dtype not in _ROUNDED or bare.layout != torch.strided or bare.ndim < 2:
+        return None
+    step = bare.numel() // _SAMPLED | 1  # odd, so that it does not stay in one column
+    return None if bare.is_meta else bare.reshape(-1)[::step].to("cpu", copy=True)
+
+
+def differs_by_rounding(sample: Tensor, earlier: Tensor) -> bool:
+    """Whether no more has happened than adding something and taking it away again can do."""
+    if sample.shape != earlier.shape or not sample.numel():
+        return False
+    return bool((sample - earlier).abs().max() <= 4 * torch.finfo(sample.dtype).eps * earlier.abs().max())
 
 
 class ModuleWeights:

@@ -4,10 +4,12 @@ The step gets its own labels, as a subclass of `Tensor` that hands its mark on t
 operations on the labels pay for that. Afterwards they are plain tensors again.
 """
 
+import functools
 import inspect
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from lightning_reg.tasks.losses import DISTANCES, LOSSES, softened_loss
 _REARRANGING = frozenset(
     {"view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim"}
     | {"contiguous", "clone", "detach", "expand", "expand_as", "repeat", "pad", "__getitem__"}
-    | {"t", "swapaxes", "ravel", "unflatten", "narrow", "flip", "roll", "tile", "repeat_interleave"}
+    | {"t", "swapaxes", "ravel", "unflatten", "narrow", "flip", "roll", "tile", "repeat_interleave", "T", "data"}
 )
 _CASTS = frozenset({"to", "type", "type_as", "long", "int", "float", "double", "half", "bfloat16", "bool"})
 _ELEMENTWISE = frozenset({"add", "sub", "__rsub__", "mul", "div", "eq", "__eq__", "ne", "gt", "ge", "lt", "le"})
@@ -39,6 +41,7 @@ class LossCall:
     outputs: Tensor
     labels: Tensor
     arguments: dict[str, Any]
+    may_be_weighed_by_labels: bool = False  # afterwards, as in `losses * weights[labels]`
 
     @property
     def can_smooth(self) -> bool:
@@ -51,23 +54,30 @@ class LabelWatch:
 
     calls: list[LossCall] = field(default_factory=list)
     follows_the_mix: bool = True
-    _marked: list[Tensor] = field(default_factory=list)
+    _marked: list[Any] = field(default_factory=list)
 
     def marked(self, seen: Tensor, target: Target, entry: Any) -> Tensor:
         """Return `seen` for the step. A loss that it reaches is computed on `target`."""
-        labels = seen.as_subclass(Tensor)
+        labels = _alias(seen)
         self.mark(labels, _Mark(self, target, entry))
         return labels
 
     def mark(self, tensor: Tensor, mark: "_Mark") -> None:
-        tensor.__class__ = Labels
+        tensor.__class__ = _marked_class(tensor.__class__)
         vars(tensor)["_mark"] = mark
+        mark.owner = id(tensor)
         self._marked.append(tensor)
+
+    def note_another_use(self) -> None:
+        """The labels may shape the outputs, as in ArcFace. A loss then has to take those that the step sees."""
+        self.follows_the_mix = False
+        for call in self.calls:
+            call.may_be_weighed_by_labels |= call.arguments.get("reduction") == "none"
 
     def close(self) -> None:
         while self._marked:
             tensor = self._marked.pop()
-            tensor.__class__ = Tensor
+            tensor.__class__ = tensor.plain_class
             del vars(tensor)["_mark"]
 
 
@@ -76,9 +86,11 @@ class _Mark:
     watch: LabelWatch
     target: Target  # its labels count only while it has partners
     entry: Any
+    owner: int = 0
 
 
 class Labels(Tensor):
+    plain_class: type = Tensor
     _mark: _Mark
 
     @classmethod
@@ -87,13 +99,17 @@ class Labels(Tensor):
         kwargs = kwargs or {}
         if func is F.l1_loss:
             kwargs = {"weight": _weight_of_l1_loss(), **kwargs}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in LOSSES and type(args[1]) is Labels:
+        tensors = _tensors_in((*args, *kwargs.values()))
+        with _unmarked(tensors):
+            if func in LOSSES and _mark_of(args[1]):
                 target = reach(args[1], args[0], func, kwargs)
                 if target.partners is not None or (target.smoothing is not None and func not in DISTANCES):
                     return softened_loss(func, args[0], target, kwargs)
             result = func(*args, **kwargs)
-            _hand_on(func, args, kwargs, result)
+            if func is Tensor.__setitem__ or (
+                isinstance(result, Tensor | tuple | list) and type(result) is not torch.Size
+            ):
+                _hand_on(func, args, kwargs, tensors, result)
             return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -103,11 +119,35 @@ class Labels(Tensor):
         return self.clone()
 
 
+@functools.cache
+def _marked_class(kind: Any) -> type:
+    """Labels may be of a subclass already, as torchvision's masks and MONAI's tensors are."""
+    return Labels if kind is Tensor else type("Labels", (Labels, kind), {"plain_class": kind})
+
+
+@contextmanager
+def _unmarked(tensors: list[Any]) -> Iterator[None]:
+    """Give labels their own class for the length of an operation."""
+    classes = [(tensor, type(tensor)) for tensor in tensors if isinstance(tensor, Labels)]
+    for tensor, kind in classes:
+        tensor.__class__ = kind.plain_class
+    try:
+        yield
+    finally:
+        for tensor, kind in classes:
+            tensor.__class__ = kind
+
+
+def _mark_of(tensor: Tensor) -> _Mark | None:
+    mark = vars(tensor).get("_mark")
+    return mark if mark and mark.owner == id(tensor) else None  # some subclasses copy their attributes to a result
+
+
 def reach(labels: Tensor, outputs: Tensor, function: Any = None, arguments: Any = None) -> Target:
     """Note that `labels` have reached a loss, and return what it is to be computed on."""
-    if not isinstance(labels, Labels):
+    if (mark := _mark_of(labels)) is None:
         return Target(labels)
-    mark, plain = labels._mark, _plain(labels)
+    plain = _plain(labels)
     mark.watch.calls.append(LossCall(mark.entry, function, outputs, plain, arguments or {}))
     if mark.target.partners is not None and mark.watch.follows_the_mix:
         return mark.target
@@ -120,32 +160,45 @@ def _weight_of_l1_loss() -> Tensor | None:
     return next((frame.f_locals["weight"] for frame in frames), None)
 
 
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+
+
 def _plain(labels: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
-        return labels.as_subclass(Tensor)
+    with _unmarked([labels]):
+        return _alias(labels)
 
 
-def _hand_on(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-    name = getattr(func, "__name__", "")
-    tensors = _tensors_in((*args, *kwargs.values()))
-    source = next((t for t in (tensors if name in _CHOOSING else tensors[:1]) if type(t) is Labels), None)
-    if source is None or name.endswith("_like") or name.startswith("new_"):
+def _hand_on(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], result: Any) -> None:
+    name = _name_of(func)
+    if name == "_base" or name.endswith("_like") or name.startswith("new_"):
         return
-    mark, others = source._mark, tensors[1:]
+    takes_only_a_form = name in _CASTS or name.endswith("_as")
+    marks = list(filter(None, map(_mark_of, tensors)))
+    meets_numbers = not takes_only_a_form and any(t.is_floating_point() and t.ndim and not _mark_of(t) for t in tensors)
+    if meets_numbers and marks and func not in LOSSES and torch.is_grad_enabled():
+        marks[0].watch.note_another_use()
+    source = next(filter(_mark_of, tensors if name in _CHOOSING else tensors[:1]), None)
+    if source is None:
+        return
+    mark, others = vars(source)["_mark"], tensors[1:]
     if name == "__setitem__" or (result is source and name.endswith("_")):
         mark.watch.follows_the_mix = False  # views of it have changed too
         return
-    takes_only_a_form = name in _CASTS or name.endswith("_as")
-    has_other_numbers = any(type(t) is not Labels and t.is_floating_point() and t.ndim for t in tensors)
     for part in result if isinstance(result, tuple | list) else [result]:
-        if type(part) is not Tensor or not part.ndim or any(part is t for t in tensors):
+        if not isinstance(part, Tensor) or not part.ndim or _mark_of(part) or any(part is t for t in tensors):
             continue
-        if part.is_floating_point() and has_other_numbers and not takes_only_a_form:
+        if part.is_floating_point() and meets_numbers:
             continue  # such as the labels' embedding
         target = Target(part, smoothing=mark.target.smoothing)
         if mark.target.partners is not None and args and args[0] is source and (takes_only_a_form or not others):
             target = _followed(mark.target, name, lambda x: func(x, *args[1:], **kwargs)) or target
-        mark.watch.mark(part, replace(mark, target=target))
+        mark.watch.mark(part, _Mark(mark.watch, target, mark.entry))
+
+
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name == "__get__" else name  # a property
 
 
 def _followed(target: Target, name: str, operation: Callable[[Any], Tensor]) -> Target | None:

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 import lightning_reg as reg
 from tests.callbacks.test_averaging import CLOSE, fit_recorded, moving_average
@@ -225,10 +226,13 @@ class Folding(nn.Module):
         self.base, self.delta = nn.Linear(8, 3).requires_grad_(False), nn.Parameter(torch.zeros(3, 8))
         self.folded = False
 
+    def fold(self, folded):
+        if folded != self.folded:
+            self.base.weight.data += self.delta.data * (1 if folded else -1)
+            self.folded = folded
+
     def train(self, mode=True):
-        if mode == self.folded:
-            self.base.weight.data += self.delta.data * (-1 if mode else 1)
-            self.folded = not mode
+        self.fold(not mode)
         return super().train(mode)
 
     def forward(self, x):
@@ -268,6 +272,73 @@ def test_layers_that_fold_or_cache_for_evaluation_stay_right(layer, interval, ca
     loaded.load_state_dict(torch.load(saver.best_model_path)["state_dict"])
     assert [val_loss(module), val_loss(loaded)] == pytest.approx([min(module.val_losses)] * 2, abs=1e-5)
     assert len(set(module.val_losses)) == len(module.val_losses)
+
+
+@pytest.mark.filterwarnings("error::lightning_reg.RegularizationWarning")
+@pytest.mark.parametrize("end", ["on_validation_epoch_end", "on_validation_end"])
+def test_an_adapter_that_the_modules_own_hooks_merge_for_validation(end):
+    def make():
+        hooks = {"on_validation_start": lambda self: self.net[4].fold(True)}
+        module = variant(training_step=worsening, **hooks, **{end: lambda self: self.net[4].fold(False)})()
+        module.net[4] = Merging()
+        return module
+
+    class Merging(Folding):
+        train = nn.Module.train
+
+    module, fitted = fit([*reg.recommended(), save_all()], make=make)
+    assert val_loss(module) == pytest.approx(fitted.early_stopping_callback.best.score, abs=1e-5)
+    assert "net.4.base.weight" not in torch.load("checkpoints/step=16.ckpt")["lightning_reg"]["live_weights"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("interval", [1.0, 0.5])
+@pytest.mark.parametrize("others", [[], [reg.EMA]])
+@pytest.mark.parametrize("end", ["on_validation_epoch_end", "on_validation_end"])
+def test_weights_that_the_user_swaps_in_for_validation_are_the_ones_delivered(order, interval, others, end):
+    def swap_in(self, trainer, module):
+        self.before = module.net[4].weight.data.clone()
+        module.net[4].weight.data *= 0.5
+
+    def swap_out(self, trainer, module):
+        module.net[4].weight.data.copy_(self.before)
+
+    own = variant(L.Callback, on_validation_start=swap_in, **{end: swap_out})()
+    saver, live = L.callbacks.ModelCheckpoint(monitor="val_loss"), Record("on_train_batch_end")
+    stack = [own, reg.EarlyStopping(), *(make() for make in others)][::order]
+    module, _ = fit([*stack, saver, live], val_check_interval=interval)
+    delivered = [val_loss(module), val_loss(Toy.load_from_checkpoint(saver.best_model_path))]
+    assert delivered == pytest.approx([min(module.val_losses)] * 2, abs=1e-6)
+    assert_same(live.seen, fit_recorded([], val_check_interval=interval)[1][1:])
+
+
+def test_an_optimizer_with_an_average_of_its_own_is_left_to_it():
+    class Shifting(torch.optim.SGD):
+        shift = 0
+
+        def train(self, shift=0):
+            for weight in self.param_groups[0]["params"]:
+                weight.data += shift - self.shift
+            self.shift = shift
+
+        def eval(self):
+            self.train(0.01)
+
+    make = variant(
+        configure_optimizers=lambda self: Shifting(self.parameters(), 0.1),
+        on_validation_start=lambda self: self.trainer.optimizers[0].eval(),
+        on_train_batch_start=lambda self, *_: self.trainer.optimizers[0].train(),
+    )
+    module, _ = fit(reg.recommended(), make=make)
+    assert module.val_losses == fit(make=make)[0].val_losses
+    assert val_loss(module) == pytest.approx(min(module.val_losses), abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The best weights so far")
+def test_pruning_between_epochs_is_followed():
+    make = changing(lambda module: prune.l1_unstructured(module.net[0], "weight", 0.5))
+    module, fitted = fit(reg.recommended(), make=make, max_epochs=6)
+    assert val_loss(module) == pytest.approx(fitted.early_stopping_callback.best.score, abs=1e-6)
 
 
 def test_an_average_follows_the_steps_of_its_own_optimizer():

@@ -1,12 +1,16 @@
 """`recommended()` knows its direction, has no side effects, and suits a fit without validation."""
 
 import copy
+import random
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy, MulticlassHammingDistance
 from torchmetrics.functional.classification import multiclass_calibration_error
 
@@ -20,7 +24,8 @@ NAMES = {
     "val_bleu val_recall@5 val_r2 val_rougeL",
     "min": "val_loss val_dice_loss val/iou_loss val_top1_error val_acc_err val_rmse valLoss val_wer val_ppl "
     "loss/val val_fid",
-    None: "val_score val_metric val_acc_gap val_neg_loss val_depth_map_mse val_elbo val_accumulated _",
+    None: "val_score val_metric val_acc_gap val_neg_loss val_depth_map_mse val_elbo val_accumulated _ val_1-dice "
+    "val_fpr_at_95_recall",
 }
 
 
@@ -184,6 +189,87 @@ def test_with_the_validation_step_too_a_positive_gap_means_that_validation_is_wo
     gap = monitor.scores["clean_train_acc"] - fitted.callback_metrics["val_acc"].item()
     assert monitor.scores["gap_acc"] == pytest.approx(gap)
     assert gap > 0.1
+
+
+def regression(training, validation):
+    def loss(self, function, batch):
+        return function(self(batch[0]), batch[0][:, :3])
+
+    return variant(
+        training_step=lambda self, batch: loss(self, training, batch),
+        validation_step=lambda self, batch: self.log("val_loss", loss(self, validation, batch)),
+    )
+
+
+def by_hand(outputs, targets):
+    return (outputs - targets + torch.randn(()) / 100).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "is_known"),
+    [
+        (F.mse_loss, F.mse_loss, True),
+        (by_hand, by_hand, True),
+        (F.mse_loss, by_hand, False),
+        (F.mse_loss, lambda *pair: F.mse_loss(*pair).sqrt(), False),
+    ],
+)
+def test_a_gap_is_given_only_between_losses_of_one_definition(training, validation, is_known):
+    stack = reg.recommended()
+    fit(stack, make=regression(training, validation), data=lambda: (loaders()[0], DataLoader(dataset(48, 0), 8)))
+    assert stack[3].scores.get("gap_loss") == (pytest.approx(0, abs=0.005) if is_known else None)
+    assert (stack[3].advice is not None) == is_known
+
+
+def test_of_several_validation_loaders_the_monitored_one_is_judged():
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
+
+    x, y = dataset(30, 5).tensors
+    several, alone = reg.recommended(monitor="val_loss/dataloader_idx_1"), reg.recommended()
+    make = variant(validation_step=validation_step, on_validation_end=lambda _: None)
+    fit(
+        several,
+        make=make,
+        data=lambda: (loaders(shuffle=False)[0], [DataLoader(TensorDataset(x, (y + 1) % 3), 10), loaders()[1]]),
+    )
+    fit(alone, data=partial(loaders, shuffle=False))
+    assert (several[3].scores, several[3].advice) == (alone[3].scores, alone[3].advice)
+
+
+@pytest.mark.filterwarnings("ignore:The training dataset augments")
+@pytest.mark.parametrize("draws_from_a_stream", [True, False])
+def test_streams_rates_and_generators_of_the_users_own_are_neither_disturbed_nor_lost(draws_from_a_stream):
+    class Noisy(TensorDataset):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x + self.transforms[0].random(), y
+
+    def data():
+        rows = Noisy(*dataset(48, 0).tensors)
+        rows.transforms = [np.random.default_rng(0)]
+        return DataLoader(Subset(rows, range(48)), 12), loaders()[1]
+
+    class Own(Toy):
+        def __init__(self):
+            super().__init__()
+            self.stream, self.centre = iter(range(16)), nn.Buffer(torch.zeros(()))
+            self.noise = torch.Generator(), random.Random(0), np.random.RandomState(0)
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().param_groups[0]["lr"] *= 0.98
+            shift = torch.rand((), generator=self.noise[0]) + self.noise[1].random() + self.noise[2].rand()
+            shift += self.centre + (next(self.stream) if draws_from_a_stream else 0)
+            return super().training_step([batch[0] * shift, batch[1]], batch_idx)
+
+        def on_validation_epoch_end(self):
+            self.centre += 1
+
+    module, _ = fit([*reg.recommended(), save_all()], make=Own, data=data)
+    assert module.val_losses == fit([reg.EMA()], make=Own, data=data)[0].val_losses
+    if not draws_from_a_stream:
+        resumed, _ = fit(reg.recommended(), make=Own, data=data, seed=1, ckpt_path="checkpoints/step=8.ckpt")
+        assert resumed.val_losses == module.val_losses[2:]
 
 
 def features_last(self, logits, y):

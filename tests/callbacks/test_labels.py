@@ -204,6 +204,17 @@ def test_labels_may_be_filtered_or_renumbered_on_their_way(prepare):
     torch.testing.assert_close(found, F.cross_entropy(LOGITS[: len(seen)], seen, label_smoothing=0.1))
 
 
+def test_labels_of_a_tensor_subclass_keep_it():
+    class Tagged(torch.Tensor):
+        pass
+
+    def look(batch):
+        return isinstance(batch[1], Tagged), batch[1].long(), F.cross_entropy(LOGITS, batch[1].view(-1))
+
+    is_tagged, kept, loss = in_one_step([reg.LabelSmoothing()], [LOGITS, LABELS.as_subclass(Tagged)], look)
+    assert (is_tagged, type(kept), loss) == (True, Tagged, F.cross_entropy(LOGITS, LABELS, label_smoothing=0.1))
+
+
 def test_a_weighted_l1_loss_keeps_its_weights():
     labels, weight = (LOGITS > 0).float(), LOGITS.abs()
     found = in_one_step([reg.Mix(p=1e-9)], [LOGITS, labels], lambda batch: F.l1_loss(LOGITS, batch[1], weight=weight))
@@ -277,6 +288,100 @@ def test_of_three_entries_mix_asks_and_smoothing_lets_the_loss_tell():
         in_one_step([reg.LabelSmoothing()], batch, lambda batch: [F.cross_entropy(LOGITS, y) for y in batch[1:]])
 
 
+@pytest.mark.parametrize(
+    ("pack", "unpack", "keys"),
+    [
+        (lambda x, a, b: {"x": x, "label": a, "coarse_label": b}, dict.values, {}),
+        (lambda x, a, b: {"x": x, "start": a, "end": b}, dict.values, {"target_key": ["start", "end"]}),
+        (lambda x, a, b: (x, (a, b)), lambda batch: (batch[0], *batch[1]), {"target_key": 1}),
+    ],
+)
+def test_several_sets_of_labels_share_one_mix(pack, unpack, keys):
+    def look(batch):
+        shares, fine, coarse = unpack(batch)
+        return shares, fine, coarse, F.cross_entropy(LOGITS, coarse)
+
+    shares, fine, coarse, loss = in_one_step(
+        [reg.Mix(mixup_alpha=4, **keys)], pack(torch.eye(12), LABELS, LABELS // 2), look
+    )
+    assert not torch.equal(fine, LABELS)
+    assert torch.equal(coarse, fine // 2)
+    torch.testing.assert_close(loss, F.cross_entropy(LOGITS, shares @ F.one_hot(LABELS // 2, 4).float()))
+
+
+def test_several_sets_of_labels_are_smoothed():
+    smoothing = reg.LabelSmoothing(target_key=[1, 2])
+    found = in_one_step(
+        [smoothing], (LOGITS, LABELS, LABELS // 2), lambda b: [F.cross_entropy(LOGITS, y.data) for y in b[1:]]
+    )
+    assert found == [F.cross_entropy(LOGITS, y, label_smoothing=0.1) for y in (LABELS, LABELS // 2)]
+
+
+def test_a_mask_beside_a_label_is_mixed_and_an_id_is_not():
+    images = torch.arange(8.0).view(8, 1, 1, 1).expand(8, 3, 16, 16).clone()
+    batch = {"image": images, "mask": images[:, 0].long(), "label": torch.arange(8), "id": torch.arange(8)}
+    mixed = in_one_step([reg.Mix(mixup_alpha=0)], batch, lambda batch: batch)
+    assert torch.equal(mixed["mask"], mixed["image"][:, 0].long())
+    assert not torch.equal(mixed["mask"], batch["mask"])
+    assert mixed["id"].tolist() == list(range(8))
+
+
+def test_a_target_that_would_stay_unmixed_is_named():
+    def look(batch):
+        return F.cross_entropy(LOGITS, batch["label"]) + F.mse_loss(LOGITS[:, 0], batch["age"])
+
+    batch = {"x": LOGITS, "label": LABELS, "age": LOGITS[:, 1]}
+    with pytest.raises(reg.InputError, match=r"'age' is the target of a loss too.*\['label', 'age'\]"):
+        in_one_step([reg.Mix()], batch, look)
+    with pytest.warns(reg.RegularizationWarning, match="'age'"):
+        in_one_step([reg.Mix(target_key="label")], batch, look)
+
+
+def margin_loss(logits, y):
+    return F.cross_entropy(logits - torch.zeros(12, 4).scatter_(1, y[:, None], 0.5), y)
+
+
+def weighed_afterwards(logits, y):
+    return (F.cross_entropy(logits, y, reduction="none") * WEIGHTS[y]).mean()
+
+
+@pytest.mark.parametrize(("loss", "first_right_step"), [(margin_loss, 0), (weighed_afterwards, 1)])
+def test_labels_with_a_second_part_in_the_loss_have_one_value_in_both(loss, first_right_step):
+    steps = []
+
+    def training_step(self, batch):
+        steps.append((loss(LOGITS, batch[1]), batch[1]))
+        return self.net[0].weight.sum()
+
+    data = DataLoader([[LOGITS, LABELS]] * 3, batch_size=None)
+    make = variant(training_step=training_step)
+    fit([reg.Mix(mixup_alpha=4)], make=make, data=lambda: (data,), max_epochs=1, limit_val_batches=0)
+    for found, seen in steps[first_right_step:]:
+        torch.testing.assert_close(found, loss(LOGITS, seen))
+
+
+def test_labels_that_another_regulariser_replaces_lose_their_mix_and_keep_their_smoothing():
+    class Reverse(reg.Regularizer):
+        def before_batch(self, step):
+            step.batch = [part.flip(0) for part in step.batch]
+
+    callbacks = [reg.Mix(mixup_alpha=4), reg.LabelSmoothing(), Reverse()]
+    seen, found = in_one_step(callbacks, [LOGITS, LABELS], lambda batch: (batch[1], F.cross_entropy(LOGITS, batch[1])))
+    torch.testing.assert_close(found, F.cross_entropy(LOGITS, seen, label_smoothing=0.1))
+
+
+def test_a_further_pass_on_other_inputs_keeps_the_mix_and_the_smoothing():
+    losses = []
+
+    class Again(reg.Regularizer):
+        def loss(self, step):
+            losses.append((step.loss, step.again([step.inputs.clone(), step.labels]).loss))
+
+    make = variant(training_step=lambda self, batch: F.cross_entropy(self.net[0](batch[0]), batch[1]))
+    fit([reg.Mix(mixup_alpha=4), reg.LabelSmoothing(), Again()], make=make, max_steps=2)
+    assert_same(*zip(*losses, strict=True))
+
+
 def test_a_loss_of_ones_own_is_asked_to_take_soft_labels():
     def own(self, batch):
         return -(batch[1] * self(batch[0]).log_softmax(1)).sum(1).mean()
@@ -294,6 +399,8 @@ def test_a_loss_of_ones_own_is_asked_to_take_soft_labels():
 def test_what_cannot_be_mixed_is_refused():
     with pytest.raises(reg.InputError, match="token ids"):
         in_one_step([reg.Mix()], [LOGITS.long(), LABELS], len)
+    with pytest.raises(reg.InputError, match=r"size \(16, 16\) into targets of shape \(4, 8, 8\)"):
+        in_one_step([reg.Mix(mixup_alpha=0)], [torch.ones(4, 3, 16, 16), torch.ones(4, 8, 8).long()], len)
     with pytest.raises(reg.InputError, match="at least 2 samples"):
         in_one_step([reg.Mix()], [LOGITS[:1], LABELS[:1]], len)
 

@@ -1,7 +1,9 @@
 """Scoring a user's module on extra batches, through one of its own steps."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,8 +15,11 @@ from torchmetrics import Metric
 from lightning_reg.callbacks.monitoring.answers import AnswerRecorder, only_call, takes_the_same_outputs
 from lightning_reg.engine.batches import batch_size_of
 from lightning_reg.engine.keeper import Keeper
+from lightning_reg.engine.randomness import set_random_state
+from lightning_reg.engine.rehearsal import withhold_iterators
 from lightning_reg.engine.step import Step, step_arguments
 from lightning_reg.nn.modes import evaluation_mode
+from lightning_reg.tasks.labels import LossCall
 
 
 class Means:
@@ -64,34 +69,55 @@ def score_by_validation_step(keeper: Keeper, batches: Iterable[Any]) -> dict[str
     return {name: mean_over_processes(trainer, scores[name]) for name in sorted(scores)}
 
 
-@torch.no_grad()
-def score_by_training_step(
-    keeper: Keeper, batches: Iterable[Any], validation_loss: "partial[Tensor] | None"
-) -> dict[str, float]:
-    """Return the "loss", and a classifier's "acc", from `training_step` in evaluation mode.
+@dataclass
+class ValidationLoss:
+    """How to get the validation loss on training data. With neither way, the losses cannot be compared."""
 
-    Args:
-        validation_loss: Validation's loss, if it is one of torch's. It is then taken in place of training's,
-            which may have weights, smoothing or further terms.
-    """
-    trainer, pl_module = keeper.trainer, keeper.trainer.lightning_module
+    # One of torch's losses. It is taken on the training outputs, whatever weights or terms training adds.
+    function: "partial[Tensor] | None" = None
+    is_training_loss: bool = False
+
+    def of(self, step: Step) -> Tensor | None:
+        call = only_call(step.calls)
+        if self.function is not None and call is not None and takes_the_same_outputs(call.function, self.function.func):
+            return self.function(call.outputs, call.labels)
+        return step.loss if self.is_training_loss and not (call and _is_sum(call, step.loss)) else None
+
+
+def _is_sum(call: LossCall, loss: Tensor) -> bool:
+    """A sum over the batch differs with the loaders' batch sizes."""
+    is_summed = call.arguments.get("reduction") == "sum"
+    return is_summed and bool(loss >= call.function(call.outputs, call.labels, **call.arguments))
+
+
+@contextmanager
+def _training_steps_in_evaluation(keeper: Keeper) -> Iterator[None]:
+    pl_module = keeper.trainer.lightning_module
+    with torch.no_grad(), keeper.owner.rehearsal("validate"), evaluation_mode(pl_module):
+        withhold_iterators(pl_module)
+        yield
+
+
+def training_loss_of(keeper: Keeper, batch: Any, random: dict[str, Any]) -> float | None:
+    """Return what `training_step` gives for one batch from this random state, in evaluation mode."""
+    with suppress(Exception), _training_steps_in_evaluation(keeper):  # it may need other batches
+        set_random_state(random, keeper.trainer.strategy.root_device)
+        with keeper.trainer.precision_plugin.val_step_context():
+            return float(keeper.step.run_clean(batch, 0).loss)
+    return None
+
+
+def score_by_training_step(keeper: Keeper, batches: Iterable[Any], validation: ValidationLoss) -> dict[str, float]:
+    """Return the "loss", and a classifier's "acc", from `training_step` in evaluation mode."""
+    trainer = keeper.trainer
     means, answers = Means(), AnswerRecorder(trainer.strategy.root_device)
-    with keeper.owner.rehearsal("validate"), evaluation_mode(pl_module):
+    with _training_steps_in_evaluation(keeper):
         for batch_idx, batch in enumerate(batches):
             size = batch_size_of(batch)
             with trainer.precision_plugin.val_step_context():
                 step = keeper.step.run_clean(batch, batch_idx)
                 answers.add(only_call(step.calls))
-                if (loss := _loss_of(step, validation_loss)) is not None:
+                if (loss := validation.of(step)) is not None:
                     means.add("loss", loss, size)
     scores = {name: mean_over_processes(trainer, value) for name, value in means.compute().items()}
     return scores | {name: value for name, value in answers.figures(trainer).items() if name == "acc"}
-
-
-def _loss_of(step: Step, validation_loss: "partial[Tensor] | None") -> Tensor | None:
-    call = only_call(step.calls)
-    if call is None or validation_loss is None:
-        return step.loss
-    if takes_the_same_outputs(call.function, validation_loss.func):
-        return validation_loss(call.outputs, call.labels)
-    return None  # the two losses cannot be compared

@@ -1,17 +1,19 @@
 """The true gap between training and validation."""
 
 import math
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import Tensor
 
 from lightning_reg.callbacks.monitoring.clean_sample import CleanSample
-from lightning_reg.callbacks.monitoring.clean_scoring import score_by_training_step, score_by_validation_step
+from lightning_reg.callbacks.monitoring.clean_scoring import (
+    ValidationLoss,
+    score_by_training_step,
+    score_by_validation_step,
+)
 from lightning_reg.callbacks.monitoring.validation_watch import ValidationWatch
 from lightning_reg.core.arguments import PositiveCount, checked
 from lightning_reg.core.errors import InputError
@@ -21,9 +23,10 @@ from lightning_reg.diagnostics.advice import Advice, advise
 from lightning_reg.diagnostics.capacity import norm_and_sparsity
 from lightning_reg.engine import internals
 from lightning_reg.engine.batches import batch_size_of
+from lightning_reg.engine.loaders import dataset_generators
 from lightning_reg.engine.randomness import borrowed_randomness
 from lightning_reg.engine.regularizer import Regularizer
-from lightning_reg.engine.run_state import is_checking, is_compiled, warn
+from lightning_reg.engine.run_state import is_checking, warn
 
 Scores = dict[str, float]
 
@@ -73,8 +76,8 @@ class OverfitMonitor(Regularizer):
         self.scores: Scores = {}
         self._checks: dict[int, Scores] = {}  # the validation figures, by step
         self._batches_since_scoring = self._val_count = 0
-        self._watch: ValidationWatch | None = None
-        self._validation_loss: partial[Tensor] | None = None
+        self._watches: dict[int, ValidationWatch] = {}  # by loader
+        self._validation_loss: ValidationLoss | None = None
 
     def attach(self, trainer: Trainer, pl_module: LightningModule, overrides: Any) -> None:
         if not trainer.enable_validation and not self.optional:
@@ -84,7 +87,7 @@ class OverfitMonitor(Regularizer):
     def begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         takes_iterator = is_param_in_hook_signature(pl_module.training_step, "dataloader_iter", explicit=True)
         can_measure = trainer.enable_validation and not (takes_iterator and self.step == "training_step")
-        with borrowed_randomness(pl_module.device):
+        with borrowed_randomness(pl_module.device, dataset_generators(trainer)):
             self._sample = CleanSample(trainer, self.samples, self.clean_loader if can_measure else ())
         if not can_measure:
             self._sample.discard()
@@ -106,33 +109,51 @@ class OverfitMonitor(Regularizer):
         for name in self.scores:  # they describe earlier weights
             trainer.callback_metrics.pop(name, None)
         self.scores, self._val_count = {}, 0
-        if not isinstance(pl_module, TaskModule) and not is_compiled(pl_module):
-            self._watch = ValidationWatch(pl_module, finds_loss=self.step == "training_step" and self._is_due())
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._watch and dataloader_idx == 0:
-            self._watch.start_batch(batch)
-
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
-        if is_checking(trainer):
-            self._val_count += batch_size_of(batch) * trainer.world_size
-        if self._watch:
-            self._watch.end_batch()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        watch, self._watch = self._watch, None
         if not is_checking(trainer):
             return
+        self._val_count += batch_size_of(batch) * trainer.world_size
+        if isinstance(pl_module, TaskModule):
+            return
+        if dataloader_idx not in self._watches:
+            finds_loss = self.step == "training_step" and self._validation_loss is None
+            self._watches[dataloader_idx] = ValidationWatch(self.keeper, self.monitor if finds_loss else None)
+        self._watches[dataloader_idx].start_batch(batch)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if dataloader_idx in self._watches:
+            self._watches[dataloader_idx].end_batch()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not is_checking(trainer):
+            return
+        watch = self._monitored_watch(trainer)
         val = self._validation_figures(trainer, watch)
+        if watch and self.step == "training_step" and self._validation_loss is None and self._sample.batches:
+            self._validation_loss = watch.validation_loss(val.get("loss", math.nan))
         if self._is_due() and self._sample.batches:
             self._batches_since_scoring = 0
-            self._validation_loss = watch.loss_that_gave(trainer, val.get("loss", math.nan)) if watch else None
             self._publish(trainer, self._measure(trainer, pl_module, val))
         self._checks[trainer.global_step] = val
+
+    def _monitored_watch(self, trainer: Trainer) -> ValidationWatch | None:
+        watches, self._watches = self._watches, {}
+        loader = internals.loader_that_logs(trainer, as_logged(self.monitor, trainer.callback_metrics))
+        watch = next(iter(watches.values())) if len(watches) == 1 else watches.get(-1 if loader is None else loader)
+        if watch:
+            self._val_count = watch.count * trainer.world_size
+        return watch
 
     def _validation_figures(self, trainer: Trainer, watch: ValidationWatch | None) -> Scores:
         logged = trainer.callback_metrics
@@ -164,7 +185,7 @@ class OverfitMonitor(Regularizer):
                 return pl_module.score(pl_module.outputs(batches), across_processes=trainer.world_size > 1)
         try:
             if self.step == "training_step":
-                clean = score_by_training_step(self.keeper, batches, self._validation_loss)
+                clean = score_by_training_step(self.keeper, batches, self._validation_loss or ValidationLoss())
             else:
                 clean = self._by_short_name(score_by_validation_step(self.keeper, batches))
         except Exception as error:  # an observer must not end the run
@@ -172,7 +193,7 @@ class OverfitMonitor(Regularizer):
             return {}
         if "loss" not in clean and "acc" not in clean:
             self._give_up(
-                trainer, f"`{self.step}` gives neither a loss to compare with {self.monitor!r} nor an accuracy"
+                trainer, f"`{self.step}` gives neither an accuracy, nor a loss defined as {self.monitor!r} is"
             )
         return clean
 
@@ -226,9 +247,8 @@ class OverfitMonitor(Regularizer):
         return max(first_loss, float(targets.var()))
 
     def _stop_watching(self) -> None:
-        if self._watch:
-            self._watch.stop()
-        self._watch = None
+        while self._watches:
+            self._watches.popitem()[1].stop()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("scores", "_checks", "_batches_since_scoring", "_val_count")}

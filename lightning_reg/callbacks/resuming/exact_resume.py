@@ -12,10 +12,18 @@ from torch.utils.data import DistributedSampler
 from lightning_reg.callbacks.resuming.loop_position import LoopPosition
 from lightning_reg.core.files import replacing
 from lightning_reg.engine import internals
+from lightning_reg.engine.loaders import dataset_generators
 from lightning_reg.engine.packages import classes
-from lightning_reg.engine.randomness import random_state, set_random_state
+from lightning_reg.engine.randomness import (
+    generator_state,
+    generators_in,
+    random_state,
+    set_generator_state,
+    set_random_state,
+)
 from lightning_reg.engine.regularizer import Regularizer
 from lightning_reg.nn import sharding
+from lightning_reg.nn.overrides import Overrides
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -42,6 +50,7 @@ class ExactResume(Regularizer):
 
     def reset(self) -> None:
         self._position = LoopPosition()
+        self._overrides = Overrides()
         self._stored: dict[str, Any] | None = None
         self._random_at_end: dict[str, Any] | None = None
 
@@ -74,6 +83,7 @@ class ExactResume(Regularizer):
         accumulating = not self._position.epoch_ended and internals.is_accumulating(trainer)
         own = {
             "random": self._random_at_end or random_state(trainer.strategy.root_device),
+            "generators": [(type(g).__name__, generator_state(g)) for g in _own_generators(trainer)],
             "loaders": list(map(_order_state, _loaders_and_samplers(trainer))),
             "metrics": {name: value.cpu() for name, value in trainer.callback_metrics.items()},
             "gradients": {
@@ -92,8 +102,14 @@ class ExactResume(Regularizer):
         if self._stored:
             self._position = LoopPosition(**self._stored["position"])
             self._position.rewrite_counters(checkpoint["loops"]["fit_loop"])
+            # The unbroken run had no second sanity check, and a validation step may write to buffers.
+            self._overrides.set(trainer, "num_sanity_val_steps", 0)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._overrides.undo()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._overrides.undo()
         if not self._stored:
             return
         processes = self._stored["processes"]
@@ -106,8 +122,16 @@ class ExactResume(Regularizer):
             if index in own["gradients"] and len(processes) == trainer.world_size:
                 weight.grad = torch.zeros_like(weight)
                 sharding.local(weight.grad).copy_(own["gradients"][index])
+        generators, states = _own_generators(trainer), own.get("generators", [])
+        if [type(generator).__name__ for generator in generators] == [kind for kind, _ in states]:
+            for generator, (_, state) in zip(generators, states, strict=True):
+                set_generator_state(generator, state)
         set_random_state(own["random"], trainer.strategy.root_device)
         self._stored = None
+
+
+def _own_generators(trainer: Trainer) -> list[Any]:
+    return [*generators_in(trainer.lightning_module), *dataset_generators(trainer)]
 
 
 def _loaders_and_samplers(trainer: Trainer) -> list[Any]:
