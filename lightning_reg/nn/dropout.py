@@ -1,9 +1,11 @@
 """Finding every place where a module keeps a dropout rate, and making it act."""
 
+import dis
 import functools
 import inspect
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -68,13 +70,9 @@ def _rate_of_a_dropout_layer(layer: nn.Module) -> str | None:
     return None
 
 
-def _rates_kept_as_numbers(layer: nn.Module, holder: Any) -> list[str]:
+def _rates_kept_as_numbers(layer: Any, holder: Any) -> list[str]:
     """Return the rates that a layer reads from `holder`, which is itself or its configuration."""
-    read = _names_read_by(layer)
-    if holder is layer:
-        read |= {"drop_rate"}
-    elif "config" not in read:
-        return []
+    read = _names_read_by(layer) | {"drop_rate"} if holder is layer else _settings_read_by(layer.__class__)
     names = (name for name, value in getattr(holder, "__dict__", {}).items() if name in read and _is_rate(value))
     return [name for name in names if _RATE.fullmatch(name) and not _NO_RATE.search(name)]
 
@@ -90,3 +88,12 @@ def _names_in_methods(kind: type) -> frozenset[str]:
     methods = (value for parent in classes for name, value in vars(parent).items() if name != "__init__")
     codes = (inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method))
     return frozenset(name for code in codes for name in code.co_names)
+
+
+@functools.cache
+def _settings_read_by(kind: type) -> frozenset[str]:
+    """Return each `name` in a `config.name` of `forward`. Other methods only check the configuration."""
+    if not inspect.isfunction(forward := inspect.unwrap(inspect.getattr_static(kind, "forward"))):
+        return frozenset()
+    steps = (step.argval for step in dis.get_instructions(forward) if step.opname == "LOAD_ATTR")
+    return frozenset(name for owner, name in pairwise(steps) if owner == "config")

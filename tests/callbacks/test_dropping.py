@@ -320,6 +320,28 @@ def test_dropout_on_a_hugging_face_net_is_what_its_configuration_would_give(kind
     assert all(getattr(ours.net.config, name) == 0 for name in HUGGING_FACE[kind][1])
 
 
+def test_dropout_in_evaluation_mode_does_not_start_a_speech_nets_own_masking():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    convolutions = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [3]}
+    config = transformers.Wav2Vec2Config(**sizes, **convolutions, mask_time_prob=0.5)
+
+    class Listening(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = transformers.Wav2Vec2Model(config).eval()
+
+        def training_step(self, clips):
+            return self.net(clips).last_hidden_state[..., 0].mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    clips = torch.utils.data.DataLoader(torch.randn(4, 200), 4)
+    module, _ = fit([reg.DropoutSchedule(0.3)], make=Listening, data=lambda: (clips,), max_epochs=1)
+    assert module.net.masked_spec_embed.grad is None
+    assert module.net.feature_projection.projection.weight.grad is not None
+
+
 @pytest.mark.parametrize("kind", HUGGING_FACE)
 def test_hugging_faces_layers_are_found_and_dropped_also_in_evaluation_mode(kind):
     dropped = [fit_hugging_face([reg.StochasticDepth(0.5)], kind, 0.0, training) for training in (True, False)]
