@@ -1,7 +1,9 @@
 """Reading a recipe: its file, the files that it extends, and overrides. Nothing here needs torch."""
 
+import inspect
 import math
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -105,13 +107,18 @@ def described(value: Any, depth: int = 3) -> Any:
         return value
     if hasattr(value, "tolist"):
         return value.tolist() if math.prod(getattr(value, "shape", ())) <= 1000 else f"an array of {tuple(value.shape)}"
+    if inspect.isfunction(value) and "<" in value.__qualname__:  # its name does not tell it from others
+        code, captured = value.__code__, inspect.getclosurevars(value).nonlocals
+        constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
+        parts = [code.co_code.hex(), code.co_names, constants, value.__defaults__, captured if depth > 0 else None]
+        return f"{value.__module__}.{value.__qualname__} {zlib.crc32(repr(described(parts, depth - 1)).encode()):08x}"
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}.{value.__qualname__}"
     if not getattr(value, "__dict__", None) and type(value).__repr__ is not object.__repr__:
         return str(value)
     attributes = {name: entry for name, entry in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
     attributes |= {name: getattr(value, name) for name in strengths_of(type(value))}
-    return {"class_path": described(type(value))} | (described(attributes, depth - 1) if depth else {})
+    return {"class_path": described(type(value))} | (described(attributes, depth - 1) if depth > 0 else {})
 
 
 def nested(key: str, value: Any) -> Tree:

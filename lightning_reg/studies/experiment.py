@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from lightning_reg.core.arguments import check_names
 from lightning_reg.core.errors import InputError
 from lightning_reg.data.base import DataModule
-from lightning_reg.engine.batches import find_inputs, find_target, tensors_in
 from lightning_reg.engine.packages import classes, package_of
 from lightning_reg.engine.run_state import declared_modes
 from lightning_reg.recipe import entries
@@ -25,6 +24,7 @@ from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.recording import History
 from lightning_reg.studies import loaders
 from lightning_reg.studies.criterion import MODES
+from lightning_reg.studies.predictions import validation_predictions
 
 
 @dataclass
@@ -138,12 +138,7 @@ class OwnExperiment:
         trainer.fit(module, **self._resplit(without_nulls(recipe.section("data"))))
         trainer.loggers = []
         val = trainer.val_dataloaders
-
-        @torch.no_grad()
-        def outputs() -> tuple[Tensor, Tensor]:
-            pairs = [_answered(module.eval(), batch) for batch in val]
-            return torch.cat([x for x, _ in pairs]), torch.cat([y for _, y in pairs])
-
+        outputs = partial(validation_predictions, trainer, module, val)
         return Fitted(_validated(trainer, module, dataloaders=val), outputs)
 
     def _resplit(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -173,14 +168,6 @@ def _resplit_loaders(train: Any, val: Any, changes: dict[str, Any]) -> tuple[Any
 def _validated(trainer: Any, module: LightningModule, **data: Any) -> dict[str, Any]:
     scores = {name: value for part in trainer.validate(module, verbose=False, **data) for name, value in part.items()}
     return scores | {MODES: declared_modes(trainer)}
-
-
-def _answered(module: LightningModule, batch: Any) -> tuple[Tensor, Tensor]:
-    tensors, target = tensors_in(batch), find_target(batch)
-    if target is None:
-        raise InputError("bias_variance calls `forward`, so it needs batches of inputs and labels.")
-    inputs = (tensors[path].to(module.device) for path in find_inputs(batch, None, target))
-    return module(*inputs).float().cpu(), tensors[target].cpu()
 
 
 Experiment = RecipeExperiment | OwnExperiment

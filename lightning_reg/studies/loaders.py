@@ -6,10 +6,14 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import BatchSampler
 
 from lightning_reg.core.errors import InputError
 from lightning_reg.engine.loaders import is_indexed, known_rows, sampler_of
+from lightning_reg.engine.randomness import borrowed_randomness, seed_generators
+
+_MOST_EPOCHS, _QUIET_EPOCHS = 100, 5
 
 
 def fresh_copy(loader: Any) -> Any:
@@ -47,11 +51,22 @@ def _rows(loader: Any) -> np.ndarray:
     if not is_indexed(loader):
         raise InputError("Folds and resamples need one training DataLoader, over a dataset with `__getitem__`.")
     rows = known_rows(loader)
-    if rows is None:
-        twin = fresh_copy(loader)
-        sampler = sampler_of(twin)
-        rows = np.concatenate(list(twin.batch_sampler)) if sampler is None else np.array(list(sampler))
-    return np.unique(rows)
+    return _rows_drawn(fresh_copy(loader)) if rows is None else np.unique(rows)
+
+
+def _rows_drawn(loader: Any) -> np.ndarray:
+    """A sampler that draws with replacement shows its rows only over several epochs."""
+    sampler, is_given = sampler_of(loader), np.zeros(len(loader.dataset), bool)
+    with borrowed_randomness(torch.device("cpu")):
+        seed_generators(0)  # so that every trial finds the same rows
+        quiet_epochs = 0
+        for _ in range(_MOST_EPOCHS):
+            rows = np.concatenate(list(loader.batch_sampler)) if sampler is None else np.fromiter(sampler, np.int64)
+            quiet_epochs = quiet_epochs + 1 if is_given[rows].all() else 0
+            is_given[rows] = True
+            if is_given.all() or quiet_epochs == _QUIET_EPOCHS:
+                break
+    return np.flatnonzero(is_given)
 
 
 def _repeated(loader: Any, counts: np.ndarray) -> Any:

@@ -150,6 +150,59 @@ def test_folds_and_resamples_stay_inside_the_users_sampler(sampling):
     assert set(seen[0]["train"]) != set(seen[1]["train"])
 
 
+def test_folds_cover_the_rows_of_a_sampler_that_draws_with_replacement():
+    class Drawing(Evens):
+        def __iter__(self):
+            return iter((2 * torch.randint(24, (24,))).tolist())
+
+    seen = []
+    reg.tune(SHORT, {"seed": [0]}, 3, refine=False, **own(spying(seen), numbered(batch_size=6, sampler=Drawing())))
+    assert sorted(row for fold in seen for row in fold["val"]) == list(range(0, 48, 2))
+
+
+@pytest.mark.parametrize(
+    ("forward", "loss", "classes"),
+    [
+        (lambda z: z.softmax(1), lambda p, y: F.nll_loss(p.log(), y), 3),
+        (lambda z: z[:, 0], lambda z, y: F.binary_cross_entropy_with_logits(z, y.float()), 2),
+        (lambda z: z[:, :1].sigmoid(), lambda p, y: F.binary_cross_entropy(p, y[:, None].float()), 2),
+    ],
+)
+def test_the_decomposed_error_is_the_brier_score_whatever_forward_returns(forward, loss, classes):
+    scores = []
+
+    class Own(Toy):
+        def training_step(self, batch):
+            return loss(forward(self(batch[0])), batch[1])
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.training_step(batch))
+
+        def on_validation_end(self):
+            pass
+
+        def on_train_end(self):
+            z = self.eval()(x).detach()
+            misses = z.softmax(1) - F.one_hot(y) if classes == 3 else z[:, :1].sigmoid() - y[:, None]
+            scores.append(misses.square().sum(1).mean().item())
+
+    x, y = toys.dataset(48, 0).tensors
+    y = y % classes
+    loader = DataLoader(TensorDataset(x, y, torch.arange(48)), 12)
+    (row,) = reg.bias_variance(SHORT, resamples=2, **own(Own, (loader, loader))).rows
+    assert row["error"] == pytest.approx(sum(scores) / 2, rel=1e-4)
+
+
+def test_a_study_that_is_continued_with_another_schedule_trains_again():
+    def study(schedule):
+        recipe = {"regularize": [Confidence(weight=3, schedule=schedule)]} | SHORT
+        return reg.tune(recipe, {"seed": [0]}, refine=False, out="study", **own()).rows[0]["val_loss"]
+
+    losses = [study(lambda progress: progress), study(lambda progress: 1 - progress)]
+    losses += [study(lambda progress, power=power: progress**power) for power in (2, 3)]
+    assert len(set(losses)) == 4
+
+
 def test_folds_keep_a_samplers_weights_and_a_datamodules_hooks():
     class Data(L.LightningDataModule):
         def train_dataloader(self):
