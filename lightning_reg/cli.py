@@ -1,6 +1,7 @@
 """The `lightning-reg` command: arguments and printing only. Each command imports what it needs."""
 
 import argparse
+import errno
 import logging
 import sys
 import warnings
@@ -8,9 +9,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_reg.core.errors import InputError, RunError, suggest
+from lightning_reg.core.errors import InputError, RunError, suggest, system_fault
 from lightning_reg.core.process import start_quickly
+from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.recipe.recipe import bundled_recipes, copy_recipe
+
+_PREDICT_OPTIONS = ("samples", "flip", "batch_size", "probabilities", "encoding", "sheet", "force")
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _ls(arguments: argparse.Namespace) -> None:
@@ -55,8 +60,9 @@ def _predict(arguments: argparse.Namespace) -> None:
     from lightning_reg.serve.predictor import load
 
     predictor = load(arguments.run, model=arguments.model, device=arguments.device)
-    options = {name: vars(arguments)[name] for name in ("samples", "flip", "batch_size", "probabilities")}
-    count = predictor.write_csv(arguments.input, arguments.out, **options)
+    options = {name: vars(arguments)[name] for name in _PREDICT_OPTIONS}
+    with stopped_by_signals():
+        count = predictor.write_csv(arguments.input, arguments.out, **options)
     print(f"Wrote {count} prediction(s) to {arguments.out}")
 
 
@@ -64,7 +70,8 @@ def _export(arguments: argparse.Namespace) -> None:
     _prepare()
     from lightning_reg.serve.export import export
 
-    folder = export(arguments.run, arguments.out, onnx=arguments.onnx, model=arguments.model)
+    with stopped_by_signals():
+        folder = export(arguments.run, arguments.out, onnx=arguments.onnx, model=arguments.model)
     print(f"Wrote and checked {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
 
 
@@ -138,6 +145,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     predict.add_argument("--samples", type=int, metavar="N", help="passes of Monte Carlo dropout")
     predict.add_argument("--flip", action="store_true", help="average each image with its mirror image")
     predict.add_argument("--probabilities", action="store_true", help="add a column for each class")
+    predict.add_argument("--force", action="store_true", help="replace a file that is not earlier predictions")
+    predict.add_argument("--encoding", default="utf-8-sig", help="of the input, such as cp1252 (default: UTF-8)")
+    predict.add_argument("--sheet", help="the one sheet of a workbook to read")
     predict.add_argument("--batch-size", type=int)
     predict.add_argument("--device", default="auto")
     export = command("export", _export, "write the model in forms that need no lightning_reg", recipe=False)
@@ -165,9 +175,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
         arguments.action(arguments)
-    except (InputError, OSError) as error:
+    except InputError as error:
         print(error, file=sys.stderr)
         return 2
+    except OSError as error:
+        print(system_fault(error), file=sys.stderr)
+        return 1 if error.errno in _FULL_DISK else 2
     except RunError as error:
         print(error, file=sys.stderr)
         return error.exit_code

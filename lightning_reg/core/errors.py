@@ -36,6 +36,11 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+def system_fault(error: OSError) -> str:
+    """Return a sentence such as "'run/last.ckpt': No space left on device."."""
+    return f"{str(error.filename)!r}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+
+
 def suggest(name: str, choices: Iterable[str], list_all: bool = True) -> str:
     """Return a sentence that points from a wrong name to the nearest valid one, or lists the valid ones."""
     choices = sorted(choices)

@@ -1,27 +1,95 @@
-"""Writing a file so that a crash leaves the earlier one whole."""
+"""Writing files so that a crash leaves the earlier ones whole, and so that two commands never write the same."""
 
+import hashlib
 import os
+import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from lightning_reg.core.errors import InputError
+
+LOCK_FILE = ".lock"
+_SECONDS_FOR_A_LOCK = 0.2
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is complete."""
     # In the same folder, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind an error of its own
+        if isinstance(cause, OSError) and cause.errno and cause.filename in (None, str(partial)):
+            raise OSError(cause.errno, cause.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def check_intact(checkpoint: Path) -> None:
+    """torch stores a checksum with each tensor, but loads it unchecked."""
+    with checkpoint.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise InputError(f"{str(checkpoint)!r} is cut short, or is not a checkpoint. Restore it from a copy.")
+        try:
+            with zipfile.ZipFile(file) as archive:
+                has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to leave them out
+                is_damaged = has_checksums and archive.testzip() is not None
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, EOFError, OSError):
+            is_damaged = True
+    if is_damaged:
+        raise InputError(f"{str(checkpoint)!r} is damaged. Restore it from a copy.")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remove_partial_files(folder: Path, name: str = "") -> None:
+    """Remove what a killed process left of the files whose names begin with `name`. Hold their lock first."""
+    for path in folder.glob(".*.partial"):
+        if path.name.startswith(f".{name}") and path.is_file():
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(lock: Path, what: Path) -> Iterator[None]:
+    """Keep other commands away from `what`. The system frees the lock if this process is killed."""
+    from filelock import FileLock, Timeout
+
+    guard = FileLock(lock, timeout=_SECONDS_FOR_A_LOCK)
+    try:
+        guard.acquire()
+    except Timeout:
+        raise InputError(f"{str(what)!r} is in use by another command. Wait until that has ended.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # while it is held, so that nobody locks a file that is about to go
+            lock.unlink()
+        guard.release()
+
+
+@contextmanager
+def locked_output(path: Path) -> Iterator[None]:
+    """Lock a file or a folder that need not exist yet."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(path.with_name(f".{path.name}{LOCK_FILE}"), path):
+        remove_partial_files(path.parent, f"{path.name}.")
+        yield

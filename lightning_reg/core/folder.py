@@ -7,12 +7,13 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning_reg.core.errors import InputError
-from lightning_reg.core.files import write_text
+from lightning_reg.core.files import LOCK_FILE, locked, remove_partial_files, write_text
 from lightning_reg.core.formats import FORMAT_VERSION, check_version
 
 
@@ -52,9 +53,19 @@ class RunFolder:
     def update_manifest(self, **values: Any) -> None:
         write_json(self.manifest_path, (self.manifest() if self.manifest_path.exists() else {}) | values)
 
+    def has_results(self) -> bool:
+        return any(path.exists() for path in (self.best, self.last, self.metrics, self.summary))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with locked(self.path / LOCK_FILE, self.path):
+            remove_partial_files(self.path)
+            yield
+
     def discard_if_unused(self) -> None:
         """Take back a folder in which nothing was trained, so that the mended command can use its name."""
-        if {path.name for path in self.path.iterdir()} <= {self.recipe.name, self.manifest_path.name, "wandb"}:
+        unused = {self.recipe.name, self.manifest_path.name, LOCK_FILE, "wandb"}
+        if {path.name for path in self.path.iterdir()} <= unused:
             shutil.rmtree(self.path)
 
     def history(self) -> list[dict[str, float]]:
@@ -66,7 +77,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
         check_version(stored, repr(str(path)))
-    except (json.JSONDecodeError, KeyError, TypeError):
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise InputError(f"{str(path)!r} is damaged.") from None
     return stored
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_reg.core.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT_KEY = "lightning_reg"
 
 

@@ -3,11 +3,17 @@
 import atexit
 import ctypes
 import gc
+import multiprocessing
+import os
 import platform
+import signal
 import sys
+import threading
+import time
 from importlib import import_module
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def start_quickly() -> None:
@@ -22,6 +28,22 @@ def start_quickly() -> None:
         gc.enable()
     atexit.register(gc.freeze)
     _keep_freed_memory()
+
+
+def start_worker() -> None:
+    """Set up a process that runs a study's trials."""
+    # Loader workers would otherwise be started in joblib's way, which torch's queues do not survive.
+    multiprocessing.set_start_method(None, force=True)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study ends its workers itself
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    start_quickly()
+
+
+def _end_with(parent: int) -> None:
+    """A study that is killed has no chance to end its workers."""
+    while os.getppid() == parent:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    os._exit(1)
 
 
 def _keep_freed_memory() -> None:

@@ -2,8 +2,6 @@
 
 import copy
 import os
-import warnings
-import zlib
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cached_property
@@ -18,11 +16,13 @@ from torch.utils.data import Dataset
 
 from lightning_reg.augment import Compose
 from lightning_reg.core.arguments import AtLeastTwo, Count, Fraction, PositiveCount, Share, checked
-from lightning_reg.core.errors import ArgumentError, InputError, RegularizationWarning
+from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.core.formats import FORMAT_VERSION, check_version
 from lightning_reg.core.strength import Levels, levels_of, strengths_of
+from lightning_reg.data import binding
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import BatchLoader, Stages
+from lightning_reg.data.notes import taking_notes
 from lightning_reg.data.splits import Index, Rows, make_splits
 
 Source = str | Path | Dataset
@@ -45,6 +45,9 @@ class DataModule(LightningDataModule, Generic[E]):
         seed: Of the splits, the order and the augmentation. By default the splits are always the same, and the
             rest follows `seed_everything`.
         num_workers: Processes that load batches. By default there are none unless files are streamed.
+
+    Attributes:
+        notes: What was left out of the data, and what else there is to know about how it was read.
     """
 
     encoder_class: type[E]
@@ -69,8 +72,15 @@ class DataModule(LightningDataModule, Generic[E]):
         self.batch_size, self.val_fraction, self.test_fraction = batch_size, val_fraction, test_fraction
         self.per_class, self.fold, self.resample = per_class, fold, resample
         self.seed, self.num_workers = seed, num_workers
+        self.notes: list[str] = []
         self._stored_seed: int | None = None
+        self._trained_with: E | None = None
+        self._began_in = FORMAT_VERSION  # the format whose rules find and group the samples
         self._stages: dict[str, Stages] = {}
+
+    def _read_source(self) -> Any:
+        """Return the samples, or where to find them."""
+        raise NotImplementedError
 
     def _read_index(self) -> Index:
         raise NotImplementedError
@@ -78,6 +88,10 @@ class DataModule(LightningDataModule, Generic[E]):
     def _fit_encoder(self) -> E:
         """Learn the preprocessing from `self.splits["train"]` alone."""
         raise NotImplementedError
+
+    def _continued(self, stored: E) -> E:
+        """Return a trained model's preprocessing, with the settings that may change from one fit to the next."""
+        return stored
 
     def _make_stages(self, split: str) -> Stages:
         """Load what is held in memory. "clean" is a sample of the training rows, treated as in evaluation."""
@@ -99,6 +113,11 @@ class DataModule(LightningDataModule, Generic[E]):
         return False
 
     @cached_property
+    def _source(self) -> Any:
+        with taking_notes(self.notes):
+            return self._read_source()
+
+    @cached_property
     def index(self) -> Index:
         return self._read_index()
 
@@ -106,7 +125,8 @@ class DataModule(LightningDataModule, Generic[E]):
     def splits(self) -> dict[str, Rows]:
         """The row numbers in "train", "val" and "test", and in "clean", a fixed sample of "train"."""
         seed = self.seed or 0
-        splits = make_splits(self.index, seed, self.val_fraction, self.test_fraction, self.per_class, self.fold)
+        with taking_notes(self.notes):
+            splits = make_splits(self.index, seed, self.val_fraction, self.test_fraction, self.per_class, self.fold)
         if self.resample is not None:
             splits["train"] = np.random.default_rng(self.resample).choice(splits["train"], len(splits["train"]))
         splits["clean"] = np.random.default_rng(seed).permutation(splits["train"])[:1024]
@@ -114,7 +134,8 @@ class DataModule(LightningDataModule, Generic[E]):
 
     @cached_property
     def encoder(self) -> E:
-        return self._fit_encoder()
+        with taking_notes(self.notes):
+            return self._continued(self._trained_with) if self._trained_with else self._fit_encoder()
 
     @property
     def classes(self) -> list[str] | None:
@@ -147,11 +168,12 @@ class DataModule(LightningDataModule, Generic[E]):
         """Return a copy with other splits, which shares what has been read so far."""
         twin = copy.copy(self)
         twin.fold, twin.resample = fold or self.fold, self.resample if resample is None else resample
+        twin.notes, twin._trained_with = list(self.notes), None
         twin._forget_splits()
         return twin
 
     def _forget_splits(self) -> None:
-        for name in ("splits", "encoder"):
+        for name in ("splits", "encoder", "fingerprint"):
             vars(self).pop(name, None)
         self._stages = {}
 
@@ -160,11 +182,13 @@ class DataModule(LightningDataModule, Generic[E]):
 
     def findings(self, module: Any) -> dict[str, Any]:
         """Return what was inferred from the data, for a run's summary."""
-        return {"task": self.task_name} | ({"classes": self.classes} if self.classes else {})
+        found = {"task": self.task_name, "classes": self.classes, "data_notes": self.notes}
+        return {name: value for name, value in found.items() if value}
 
     def stages(self, split: str) -> Stages:
         if split not in self._stages:
-            self._stages[split] = self._make_stages(split)
+            with taking_notes(self.notes):
+                self._stages[split] = self._make_stages(split)
         return self._stages[split]
 
     def setup(self, stage: str | None = None) -> None:
@@ -217,43 +241,67 @@ class DataModule(LightningDataModule, Generic[E]):
         seeds = (self.seed, self._stored_seed, os.environ.get("PL_GLOBAL_SEED"), 0)
         return int(next(seed for seed in seeds if seed is not None))
 
-    def _adopt(self, encoder: E) -> None:
-        self.encoder = encoder
-        self._stages.clear()
+    def continue_from(self, state: dict[str, Any]) -> None:
+        """Read the data as a checkpoint's run did, or refuse if it is other data. Call it before building the net."""
+        check_version(state, "The checkpoint")
+        self._adopt(self._encoder_in(state), state.get("began_in", 1))
+        self._require_classes(state)
+        binding.require_same(state, self.index, self.splits)
 
-    def _split_checksum(self) -> int:
-        rows = self.splits["val"]
-        return zlib.crc32(rows.tobytes() + self.index.targets[rows].tobytes())
+    def _encoder_in(self, state: dict[str, Any]) -> E:
+        if state["kind"] != self.encoder_class.kind:
+            raise InputError(f"The checkpoint is of {state['kind']} data, not of {self.encoder_class.kind} data.")
+        return self.encoder_class.from_stored(state["encoder"])
+
+    def _adopt(self, encoder: E, began_in: int) -> None:
+        self._trained_with, self._began_in = encoder, began_in
+        self._forget_samples()
+
+    def _forget_samples(self) -> None:
+        for name in ("index", "_source"):
+            vars(self).pop(name, None)
+        self._forget_splits()
+
+    def _require_classes(self, state: dict[str, Any]) -> None:
+        if state["classes"] != self.classes:
+            differing = set(state["classes"] or ()) ^ set(self.classes or ())
+            raise InputError(f"The checkpoint and the data have different classes: {sorted(differing)[:10]}.")
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
+            "began_in": self._began_in,
             "kind": self.encoder.kind,
             "encoder": asdict(self.encoder),
             "classes": self.classes,
             "seed": self._draw_seed(),
-            "split_checksum": self._split_checksum(),
+            "samples": self.fingerprint,
             "strengths": [levels.changes() for levels in self._levels()],
         }
 
+    @cached_property
+    def fingerprint(self) -> dict[str, list[Any]]:
+        """The size of each split, and a digest of its samples and their targets."""
+        return binding.fingerprint(self.index, self.splits)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict, "The checkpoint")
-        if state_dict["classes"] != self.classes:
-            differing = set(state_dict["classes"] or ()) ^ set(self.classes or ())
-            raise InputError(f"The checkpoint and the data have different classes: {sorted(differing)[:10]}.")
         self._stored_seed = state_dict["seed"]
         if len(changes := state_dict.get("strengths", ())) == len(self._levels()):
             for levels, own in zip(self._levels(), changes, strict=True):
                 levels.redo(own)
-        if self.trainer is None or self.trainer.state.fn != "fit":
-            if asdict(self.encoder) != state_dict["encoder"]:  # a model is scored on inputs like those it learnt from
-                self._adopt(self.encoder_class(**state_dict["encoder"]))
-        elif state_dict["split_checksum"] != self._split_checksum():
-            warnings.warn(
-                "The validation split is not the checkpoint's, so it may hold samples that were trained on.",
-                RegularizationWarning,
-                stacklevel=1,
-            )
+        stored, began_in = self._encoder_in(state_dict), state_dict.get("began_in", 1)
+        is_resuming = self.trainer is not None and self.trainer.state.fn == "fit"
+        # A model goes on with, and is scored on, inputs like those that it learnt from.
+        wanted, own = self._continued(stored) if is_resuming else stored, self.encoder
+        if (wanted, began_in) != (own, self._began_in):
+            self._adopt(stored, began_in)
+            self.encoder = wanted
+        self._require_classes(state_dict)
+        if is_resuming:
+            binding.require_same(state_dict, self.index, self.splits)
+            if wanted.model_args() != own.model_args():  # the net has been built for `own`
+                raise binding.refusal("The columns or the tokens are not those that the checkpoint was trained on.")
 
 
 def given_splits(train: Any, val: Any, test: Any) -> dict[str, Any]:

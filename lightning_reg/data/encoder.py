@@ -1,10 +1,14 @@
 """What a DataModule learns about its inputs, which prediction needs too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
+
+from lightning_reg.data.paths import Opening
+
+Names = dict[str, list[str]]  # what tells a batch's inputs apart: "file", or a table's identifier columns
 
 
 @dataclass
@@ -13,7 +17,12 @@ class Encoder:
 
     kind: ClassVar[str]
 
-    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        # Format 1 stored the encoding of the training file.
+        return cls(**{name: value for name, value in fields.items() if name != "encoding"})
+
+    def batches(self, source: Any, batch_size: int, opening: Opening | None = None) -> Iterator[tuple[Names, Tensor]]:
         """Yield the names of the inputs, where they have any, and their batch, in order."""
         raise NotImplementedError
 

@@ -3,8 +3,7 @@
 import os
 import re
 import unicodedata
-import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_reg.core.errors import ArgumentError, InputError, suggest
+from lightning_reg.core.errors import ArgumentError, InputError
+from lightning_reg.data import copies, layouts
+from lightning_reg.data.encoder import Names
+from lightning_reg.data.notes import note
+from lightning_reg.data.paths import existing
 from lightning_reg.data.splits import Index, consecutive_rows
 
-_SPLIT_NAMES = {
-    "train": "train", "training": "train",
-    "val": "val", "valid": "val", "validation": "val", "dev": "val",
-    "test": "test", "testing": "test",
-}  # fmt: skip
+_UNREAD = "of a type that is not read"
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "__pycache__"}
 _NOTE_SUFFIXES = {".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".yml", ".ini", ".xmp", ".aae", ".html", ".pdf"}
 
@@ -43,43 +42,59 @@ class Files:
         return os.fsdecode(self._packed[self._ends[row] : self._ends[row + 1]])
 
 
-def existing(path: str | Path, argument: str = "path") -> Path:
-    path = Path(path).expanduser()
-    if not path.exists():
-        beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = suggest(path.name, beside, list_all=False)
-        raise ArgumentError(argument, f"{str(path)!r} does not exist. {hint}".strip())
-    return path
-
-
 def find_files(folder: Path, suffixes: Collection[str]) -> list[str]:
     """Return the files below a folder, in an order that is the same on every system."""
-    found, others = [], []
+    unread: list[str] = []
+    found = _sorted_files(folder, suffixes, unread)
+    _note_unused(unread, _UNREAD)
+    return found
+
+
+def _sorted_files(folder: Path, suffixes: Collection[str], unread: list[str]) -> list[str]:
+    found = []
     for path in _walk(str(folder), {os.path.realpath(folder)}):
         if _has_suffix(path, suffixes):
             found.append(path)
         elif not _has_suffix(path, _NOTE_SUFFIXES):
-            others.append(path)
-    _warn_unused(others, "of a type that is not read")
+            unread.append(path)
     return sorted(found, key=_composed)
 
 
-def scan_class_folders(given: dict[str, str | Path], suffixes: Collection[str]) -> tuple[Files, Index]:
-    """Index the folders that are given for each split. The training one may hold `train/`, `val/` and `test/`."""
+def scan_class_folders(
+    given: dict[str, str | Path],
+    suffixes: Collection[str],
+    group: str | None,
+    decode: Callable[[str], np.ndarray],
+    began_in: int,
+) -> tuple[Files, Index]:
+    """Index the folders that are given for each split. The training one may hold `train/`, `val/` and `test/`.
+
+    A run that `began_in` format 1 keeps its splits, which have masks among the samples and do not know of copies.
+    """
     folders = {split: _folder(path, "path" if split == "train" else f"{split}_path") for split, path in given.items()}
     root = folders.pop("train")
-    folders = _split_folders(root, suffixes) | folders
-    found = {split: _class_files(folder, suffixes, split) for split, folder in folders.items()}
+    inner = _split_folders(root, suffixes)
+    if inner["train"] != root:
+        _note_loose_files(root, suffixes)
+    for split in inner.keys() & folders.keys():
+        note(f"The folder {str(inner[split])!r} is left out, as data.{split}_path takes its place.")
+    folders = inner | folders
+    found = {split: _class_files(folder, suffixes, split, began_in > 1) for split, folder in folders.items()}
     classes = sorted({name for by_class in found.values() for name in by_class})
     _check_classes(classes, found["train"], folders["train"])
     paths = [path for by_class in found.values() for files in by_class.values() for path in files]
     numbers = {name: number for number, name in enumerate(classes)}
     targets = [np.full(len(files), numbers[name]) for by_class in found.values() for name, files in by_class.items()]
     sizes = {split: sum(map(len, by_class.values())) for split, by_class in found.items()}
-    return Files.of(paths), Index(np.concatenate(targets).astype(np.int64), classes, consecutive_rows(sizes))
+    digests, size = copies.digest_files(paths)
+    groups = _groups_from_names(paths, group) if group else None
+    if began_in > 1:
+        groups = copies.group_copies(copies.decoded_digests(paths, digests, size, decode), groups)
+    index = Index(np.concatenate(targets).astype(np.int64), classes, consecutive_rows(sizes), groups, digests)
+    return Files.of(paths), index
 
 
-def input_batches(source: Any, suffixes: Collection[str], size: int) -> Iterator[tuple[list[str] | None, list[Any]]]:
+def input_batches(source: Any, suffixes: Collection[str], size: int) -> Iterator[tuple[Names, list[Any]]]:
     """Cut a file, a folder, or an iterable of files or of inputs in memory into batches, with the files' names."""
     if isinstance(source, str | Path):
         path = existing(source, "input")
@@ -90,18 +105,18 @@ def input_batches(source: Any, suffixes: Collection[str], size: int) -> Iterator
         source = [source]
     remaining = iter(source)
     while items := list(islice(remaining, size)):
-        yield ([str(item) for item in items] if isinstance(items[0], str | Path) else None), items
+        yield ({"file": list(map(str, items))} if isinstance(items[0], str | Path) else {}), items
 
 
-def groups_from_names(files: Files, pattern: str) -> np.ndarray:
+def _groups_from_names(paths: list[str], pattern: str) -> np.ndarray:
     """Number the files by what a regular expression, or its first group, matches in their names."""
     try:
         expression = re.compile(pattern)
     except re.error as error:
         raise ArgumentError("group", f"{pattern!r} is not a regular expression: {error}.") from None
     keys = []
-    for row in range(len(files)):
-        name = _composed(Path(files[row]).name)
+    for path in paths:
+        name = _composed(Path(path).name)
         if not (match := expression.search(name)):
             raise ArgumentError("group", f"{pattern!r} does not match the file name {name!r}.")
         keys.append(match[min(1, expression.groups)])
@@ -116,44 +131,30 @@ def _folder(path: str | Path, argument: str) -> Path:
 
 
 def _split_folders(root: Path, suffixes: Collection[str]) -> dict[str, Path]:
-    named: dict[str, Path] = {}
-    others = []
-    for folder in _subfolders(root):
-        split = _split_named_by(folder)
-        if split in named:
-            raise InputError(f"Both {str(named[split])!r} and {str(folder)!r} name the same split. Keep one.")
-        if split:
-            named[split] = folder
-        else:
-            others.append(folder)
-    # Among vehicles, "train" is a class. It is a split when it is not one of several ordinary folders.
-    others = [folder for folder in others if any(_has_suffix(p, suffixes) for p in _walk(str(folder), set()))]
-    if "train" not in named or (others and len(named) == 1 and not _subfolders(named["train"])):
-        return {"train": root}
-    if others:
-        raise InputError(f"{str(others[0])!r} lies beside {named['train'].name}/, but is not val/ or test/. Move it.")
-    return {split: named[split] for split in ("train", "val", "test") if split in named}
+    filled = (f for f in _subfolders(root) if any(_has_suffix(path, suffixes) for path in _walk(str(f), set())))
+    return layouts.split_folders(root, {folder: [inner.name for inner in _subfolders(folder)] for folder in filled})
 
 
-def _split_named_by(folder: Path) -> str | None:
-    """Take `seg_train` and `Test_Set` too, but not a class such as `test tube`, which holds files."""
-    words = re.split("[^a-z]+", folder.name.lower())
-    splits = {_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES}
-    return splits.pop() if len(splits) == 1 and (len(words) == 1 or len(_subfolders(folder)) > 1) else None
-
-
-def _class_files(folder: Path, suffixes: Collection[str], split: str) -> dict[str, list[str]]:
-    by_class = {}
+def _class_files(folder: Path, suffixes: Collection[str], split: str, skips_masks: bool) -> dict[str, list[str]]:
+    layouts.refuse_masks(_subfolders(folder))
+    by_class, unread, masks = {}, list[str](), list[str]()
     for subfolder in _subfolders(folder):
-        if files := find_files(subfolder, suffixes):
-            by_class[_composed(subfolder.name)] = files
+        if files := _sorted_files(subfolder, suffixes, unread):
+            by_class[_composed(subfolder.name)] = samples = layouts.without_masks(files) if skips_masks else files
+            masks += sorted(set(files) - set(samples)) if len(samples) < len(files) else []
         elif split == "train":
             raise InputError(f"The class folder {str(subfolder)!r} is empty: it has no file that can be read.")
     if not by_class:
         raise InputError(f"{str(folder)!r} has no class folders. Put each class's files in a folder of its name.")
-    loose = [e.path for e in _entries(str(folder)) if e.is_file() and _has_suffix(e.name, suffixes)]
-    _warn_unused(loose, "in no class folder")
+    _note_unused(unread, _UNREAD)
+    _note_unused(masks, "that are masks of other images")
+    _note_loose_files(folder, suffixes)
     return by_class
+
+
+def _note_loose_files(folder: Path, suffixes: Collection[str]) -> None:
+    loose = [entry.path for entry in _entries(str(folder)) if entry.is_file() and _has_suffix(entry.name, suffixes)]
+    _note_unused(loose, "in no class folder")
 
 
 def _check_classes(classes: list[str], training: dict[str, list[str]], folder: Path) -> None:
@@ -165,12 +166,12 @@ def _check_classes(classes: list[str], training: dict[str, list[str]], folder: P
             continue
         if twin := spellings.get(name.casefold().strip()):
             raise InputError(f"The class {twin!r} is spelt {name!r} in another split. Rename one of the folders.")
-        warnings.warn(f"The class {name!r} has no training samples.", stacklevel=1)
+        note(f"The class {name!r} has no training samples.")
 
 
-def _warn_unused(paths: list[str], reason: str) -> None:
+def _note_unused(paths: list[str], reason: str) -> None:
     if paths:
-        warnings.warn(f"{len(paths)} file(s) {reason} are left out, such as {paths[0]!r}.", stacklevel=1)
+        note(f"{len(paths)} file(s) {reason} are left out, such as {min(paths)!r}.")
 
 
 def _has_suffix(name: str, suffixes: Collection[str]) -> bool:

@@ -19,10 +19,13 @@ from torch.utils.data import DataLoader
 from lightning_reg.core.errors import InputError
 from lightning_reg.core.strength import Levels
 from lightning_reg.data.splits import Rows
+from lightning_reg.engine import internals
 from lightning_reg.functional.devices import to_device
 
 _BATCHES_SORTED_TOGETHER = 4
 _SECONDS_TO_DIE = 2
+
+Stretch = tuple[int, int]  # of an epoch: the samples in a batch over all processes, and the number of such batches
 
 
 def unchanged(x: Any) -> Any:
@@ -124,7 +127,7 @@ class BatchLoader:
     """Yields `[x, y]`. Each sample comes once an epoch, over all processes together, with no padding.
 
     Every batch has seeds of its own, made from the seed, the epoch, its number and the rank. So the batches are
-    the same with any number of workers, and an epoch can be taken up at any batch.
+    the same with any number of workers, and an epoch can be taken up at any batch, with any batch size.
     """
 
     batch_sampler = None  # Lightning asks whatever has a `sampler`
@@ -147,18 +150,20 @@ class BatchLoader:
         self._trainer: Any = trainer
         self._rank, self._world = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         self._device = trainer.strategy.root_device if trainer else torch.device("cpu")
-        smallest = self._world * (2 if shuffle and batch_size > 1 else 1)  # BatchNorm needs two
-        if len(rows) < smallest:
+        self._step = batch_size * self._world
+        self._smallest = self._world * (2 if shuffle and batch_size > 1 else 1)  # BatchNorm needs two
+        if len(rows) < self._smallest:
             raise InputError(f"A split of {len(rows)} samples is too small for {self._world} processes.")
-        self._ends = batch_ends(len(rows), batch_size * self._world, smallest)
+        self._length = len(batch_ends(len(rows), self._step, self._smallest))
         self._job = _Job(stages, self._device.type == "cpu", levels)
         self._tickets = _Tickets(levels)
         self._workers: DataLoader[Any] | None = None
         self._epoch = self._passes = 0
-        self._resume_at = (-1, 0)
+        self._resumed_epoch, self._is_resuming = -1, False
+        self._stretches: list[Stretch] = []  # of that epoch, before the resume
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return self._length
 
     @property
     def sampler(self) -> "BatchLoader":
@@ -175,20 +180,28 @@ class BatchLoader:
     def set_epoch(self, epoch: int) -> None:
         self._epoch, self._passes = epoch, 0
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         done = self._trainer.fit_loop.epoch_loop.batch_progress.current.processed if self._trainer else 0
-        return {"epoch": self._epoch, "batches_done": done}
+        stretches = list(self._stretches) if self._resumed_epoch == self._epoch else []
+        # After a change of the batch size, the epoch's first numbers stand for batches of the earlier size.
+        own = done - (len(self) - len(self._batches(self._epoch, stretches, self._step)) if stretches else 0)
+        return {"epoch": self._epoch, "batches_done": done, "stretches": [*stretches, (self._step, own)]}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._resume_at = (state["epoch"], state["batches_done"] % len(self))
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._resumed_epoch = self._epoch = state["epoch"]
+        self._stretches = list(state.get("stretches", [(self._step, state["batches_done"])]))  # format 1 has none
+        self._is_resuming = True
+        if self._trainer and self._stretches[-1][0] != self._step:
+            remaining = len(self._batches(self._epoch, self._stretches, self._step))
+            internals.move_to_batch(self._trainer, len(self) - remaining)
 
     def __iter__(self) -> Iterator[list[Any]]:
         # A generator: Lightning makes the iterator before it sets the epoch, and this waits for the first batch.
         epoch = self._epoch + self._passes
         self._passes += 1
-        start = self._resume_at[1] if self._resume_at[0] == epoch else 0
-        self._resume_at = (-1, 0)
-        self._tickets.planned = tickets = self._plan(epoch)[start:]
+        behind = self._stretches if self._is_resuming and self._resumed_epoch == epoch else []
+        self._is_resuming = False
+        self._tickets.planned = tickets = self._plan(epoch, behind) or self._plan(epoch, [])
         for ticket, x in zip(tickets, self._loaded(tickets), strict=True):
             if isinstance(x, InputError):
                 raise x
@@ -201,19 +214,35 @@ class BatchLoader:
                 batch = self._stages.finish(*batch)
             yield list(batch)
 
-    def _plan(self, epoch: int) -> list[_Ticket]:
+    def _plan(self, epoch: int, behind: list[Stretch]) -> list[_Ticket]:
+        batches = self._batches(epoch, behind, self._step)
+        if batches and len(batches[-1]) < self._world:
+            raise InputError("Too few samples are left in this epoch for so many processes. Finish it with fewer.")
         seeds = np.random.default_rng([self._seed, epoch, 1 + self._rank]).integers(2**62, size=(len(self), 3))
-        batches = self._shuffled_batches(epoch) if self._shuffle else np.split(self.dataset, self._ends[:-1])
-        return [_Ticket(b[self._rank :: self._world], s) for b, s in zip(batches, seeds.tolist(), strict=True)]
+        own = zip(batches, seeds[len(self) - len(batches) :].tolist(), strict=True)
+        return [_Ticket(rows[self._rank :: self._world], seeds) for rows, seeds in own]
 
-    def _shuffled_batches(self, epoch: int) -> list[Rows]:
+    def _batches(self, epoch: int, behind: list[Stretch], step: int) -> list[Rows]:
+        """Return the batches of `step` samples that are left of an epoch, once some stretches are `behind` it."""
+        size = behind[0][0] if behind else step
+        batches = self._shuffled_batches(epoch, size) if self._shuffle else self._cut(self.dataset, size)
+        for next_size, count in [*behind, (step, 0)]:
+            if next_size != size and batches:
+                batches = self._cut(np.concatenate(batches), next_size)
+            batches, size = batches[count:], next_size
+        return batches
+
+    def _cut(self, rows: Rows, size: int) -> list[Rows]:
+        return np.split(rows, batch_ends(len(rows), size, self._smallest)[:-1])
+
+    def _shuffled_batches(self, epoch: int, size: int) -> list[Rows]:
         rng = np.random.default_rng([self._seed, epoch])
         rows, lengths = rng.permutation(self.dataset), self._stages.lengths
         if lengths is None:
-            return np.split(rows, self._ends[:-1])
+            return self._cut(rows, size)
         # Rows of like length waste less on padding. Sorting only a few batches at a time keeps them random.
-        pool = np.arange(len(rows)) // (_BATCHES_SORTED_TOGETHER * self.batch_size * self._world)
-        batches = np.split(rows[np.lexsort((lengths[rows], pool))], self._ends[:-1])
+        pool = np.arange(len(rows)) // (_BATCHES_SORTED_TOGETHER * size)
+        batches = self._cut(rows[np.lexsort((lengths[rows], pool))], size)
         return [batches[place] for place in rng.permutation(len(batches))]
 
     def _loaded(self, tickets: list[_Ticket]) -> Iterator[Any]:

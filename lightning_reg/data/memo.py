@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from lightning_reg.data.notes import note, taking_notes
+
 T = TypeVar("T")
 
 _MOST_RESULTS = 32  # enough for the splits of a few seeds or folds
 
 _study: Hashable | None = None
-_results: dict[Hashable, tuple[Any, Any]] = {}
+_results: dict[Hashable, tuple[Any, list[str], Any]] = {}
 
 
 def remember_for(study: Hashable | None) -> None:
@@ -29,11 +31,16 @@ def remembered(function: Callable[..., T], *arguments: Any) -> T:
     if _study is None:
         return function(*arguments)
     key = _key((function, *arguments))
-    # The arguments are held too, so that no other object can take over an identity in the key.
-    _results[key] = _results.pop(key) if key in _results else (function(*arguments), arguments)
+    if key not in _results:
+        with taking_notes([]) as notes:
+            # The arguments are held too, so that no other object can take over an identity in the key.
+            _results[key] = function(*arguments), notes, arguments
+    result, notes, _ = _results[key] = _results.pop(key)
+    for sentence in notes:
+        note(sentence)
     if len(_results) > _MOST_RESULTS:
         del _results[next(iter(_results))]
-    return _results[key][0]
+    return result
 
 
 def _key(value: Any) -> Hashable:

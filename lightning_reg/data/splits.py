@@ -1,14 +1,19 @@
 """Seeded, stratified splits that keep groups together."""
 
-import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.data.digests import numbered
+from lightning_reg.data.notes import note
 
 Rows = NDArray[np.int64]
+
+# With fewer distinct rows than this, repeats are in the nature of the data, and no split could keep them apart.
+FEWEST_DISTINCT_ROWS = 30
+_NOTABLE_OVERLAP = 0.01
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Index:
     # The split that each row was given in. Validation and test splits that are missing come out of "train".
     given: dict[str, Rows] = field(default_factory=dict)
     groups: np.ndarray | None = None  # rows with the same number stay on one side
+    digests: np.ndarray | None = None  # of each sample's content, where that is fixed
 
     def strata(self) -> np.ndarray:
         return self.targets if self.classes else np.zeros(len(self.targets), np.int64)
@@ -29,6 +35,22 @@ def consecutive_rows(sizes: dict[str, int]) -> dict[str, Rows]:
     """Number the samples of several splits one after another."""
     ends = np.cumsum(list(sizes.values()))
     return {name: np.arange(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+
+
+def group_rows(contents: np.ndarray, named: np.ndarray | None, fewest: int = FEWEST_DISTINCT_ROWS) -> np.ndarray | None:
+    """Number the rows so that those with the same contents, or in the same named group, share a number."""
+    same = numbered(contents)
+    if same.max() + 1 < fewest:
+        return named
+    if named is None:
+        return same
+    from scipy.sparse import coo_array, csgraph
+
+    size = named.max() + same.max() + 2
+    links = coo_array((np.ones(len(same)), (named, same + named.max() + 1)), shape=(size, size))
+    joined = csgraph.connected_components(links, directed=False)[1][named]
+    # Common rows, such as a text that says "yes", can chain most groups into one. Then the named groups come first.
+    return joined if np.bincount(joined).max() <= max(len(joined) / 2, np.bincount(named).max()) else named
 
 
 def make_splits(
@@ -55,17 +77,21 @@ def make_splits(
     elif "val" not in splits:
         pool, splits["val"] = _hold_out(index, pool, val_fraction, val_rng)
     splits["train"] = pool
-    for name in index.given.keys() - {"train"} if index.groups is not None else ():
-        if (share := np.isin(index.groups[splits[name]], index.groups[pool]).mean()) > 0.5:  # type: ignore[index]
-            warnings.warn(
-                f"{share:.0%} of the {name} split repeats training rows or groups, so its figures flatter.",
-                stacklevel=1,
-            )
+    _note_overlap(index, splits)
     for name in ("train", "val", "test") if test_fraction else ("train", "val"):
         if len(splits[name]) < (2 if name == "train" else 1):
-            unit = "groups" if index.groups is not None else "samples"
+            unit = "groups" if index.groups is not None and np.bincount(index.groups).max() > 1 else "samples"
             raise InputError(f"There are too few {unit} for separate training, validation and test splits.")
     return splits
+
+
+def _note_overlap(index: Index, splits: dict[str, Rows]) -> None:
+    if index.groups is None:
+        return
+    for name in (name for name in ("val", "test") if name in index.given and len(splits[name])):
+        share = np.isin(index.groups[splits[name]], index.groups[splits["train"]]).mean()
+        if share >= _NOTABLE_OVERLAP:
+            note(f"{share:.0%} of the {name} split repeats training samples or groups, so its figures flatter.")
 
 
 def _shuffled_groups(index: Index, rows: Rows, rng: np.random.Generator) -> tuple[Rows, list[Rows]]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_reg.functional.losses import cross_entropy
+from lightning_reg.functional.losses import cross_entropy, in_parts
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
@@ -16,14 +16,19 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     doubt = 1 / (len(labels) + 2)
 
     def loss(log_temperature: float) -> float:
-        return float(cross_entropy(logits / math.exp(log_temperature), labels, doubt))
+        temperature = math.exp(log_temperature)
+        sums = (float(cross_entropy(z / temperature, y, doubt)) * len(y) for z, y in in_parts(logits, labels))
+        return sum(sums) / len(labels)
 
     return math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-4}).x)
 
 
-def reliability(logits: Tensor, labels: Tensor, bins: int = 10) -> tuple[Tensor, Tensor, Tensor]:
+def reliability(
+    logits: Tensor, labels: Tensor, bins: int = 10, temperature: float = 1.0
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the mean confidence, the accuracy and the count in each bin of confidence that is not empty."""
-    confidence, predicted = logits.softmax(dim=1).max(dim=1)
+    likeliest = [(part / temperature).softmax(dim=1).max(dim=1) for part, _ in in_parts(logits, labels)]
+    confidence, predicted = (torch.cat(parts) for parts in zip(*likeliest, strict=True))
     place = (confidence * bins).long().clamp(0, bins - 1)
     counts = torch.bincount(place, minlength=bins)
     sums = [torch.bincount(place, values.double(), bins) for values in (confidence, predicted == labels)]

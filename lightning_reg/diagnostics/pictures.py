@@ -29,9 +29,9 @@ def panels(count: int, height: float = 3.2, columns: int = 2, width: float = 9) 
 def reliability_diagram(logits: Tensor, labels: Tensor, temperature: float | None) -> Figure:
     figure, (axis, histogram) = panels(2)
     axis.plot([0, 1], [0, 1], color=GREY, linewidth=1)
-    versions = [("as trained", ORANGE, logits)] + ([("calibrated", BLUE, logits / temperature)] if temperature else [])
-    for label, colour, scaled in versions:
-        confidence, accuracy, counts = reliability(scaled, labels)
+    versions = [("as trained", ORANGE, 1.0)] + ([("calibrated", BLUE, temperature)] if temperature else [])
+    for label, colour, divisor in versions:
+        confidence, accuracy, counts = reliability(logits, labels, temperature=divisor)
         axis.plot(confidence, accuracy, marker="o", label=label, color=colour)
         histogram.plot(confidence, counts, marker="o", color=colour)
     axis.set(xlabel="confidence", ylabel="accuracy", title="Reliability")

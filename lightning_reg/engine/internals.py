@@ -127,6 +127,22 @@ def save_as_best(saver: Any, trainer: Any, figures: dict[str, Tensor]) -> None:
         saver._save_last_checkpoint(trainer, figures)
 
 
+def move_to_batch(trainer: Any, done: int) -> None:
+    """Have a resumed epoch count `done` batches as behind it."""
+    current = trainer.fit_loop.epoch_loop.batch_progress.current
+    current.ready = current.started = current.processed = current.completed = done
+
+
+def running_means(trainer: Any) -> dict[str, Any]:
+    """Return what training steps have logged towards their means over the epoch, each with a sum and a count."""
+    results = trainer.fit_loop.epoch_loop._results
+    return {
+        results._forked_name(result, on_step=False)[1]: result
+        for result in results.values()
+        if result.is_tensor and result.meta.on_epoch and result.meta.is_mean_reduction and "epoch" not in result.meta.fx
+    }
+
+
 def reenter_between_epochs(trainer: Any, plateau_step_due: bool) -> None:
     loop = trainer.fit_loop
     loop._restarting = loop._resuming_from_checkpoint = loop.epoch_loop.restarting = False

@@ -64,6 +64,14 @@ def total_steps(trainer: Trainer) -> float:
     return math.inf if steps < 0 else steps
 
 
+def scheduled_step(trainer: Trainer, batch_idx: int) -> int:
+    """Return where a batch stands among `total_steps`. After a resume with another batch size, no counter tells."""
+    batches, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
+    if math.isinf(batches) or total_steps(trainer) in (trainer.max_steps, math.inf):
+        return trainer.global_step
+    return trainer.current_epoch * math.ceil(batches / accumulated) + batch_idx // accumulated
+
+
 def require_length(trainer: Trainer, what: str) -> None:
     if trainer.max_steps <= 0 and (trainer.max_epochs or 0) <= 0:
         raise InputError(f"{what} needs the length of the run. Set the Trainer's max_epochs or max_steps.")

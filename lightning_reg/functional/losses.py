@@ -1,9 +1,19 @@
 """The classification loss."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_reg.functional.targets import smooth, soft_targets
+
+_OUTPUTS_AT_ONCE = 2**18
+
+
+def in_parts(outputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield some samples at a time, so that thousands of classes need little memory beside their outputs."""
+    size = max(1, _OUTPUTS_AT_ONCE // max(1, outputs.shape[1:].numel()))
+    return zip(outputs.split(size), targets.split(size), strict=True)
 
 
 def cross_entropy(

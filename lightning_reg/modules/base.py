@@ -19,7 +19,7 @@ from lightning_reg.core.regularizer import Hooks
 from lightning_reg.core.strength import Tried
 from lightning_reg.core.task import Task, TaskModule
 from lightning_reg.engine import internals
-from lightning_reg.engine.run_state import callbacks_of
+from lightning_reg.engine.run_state import callbacks_of, scheduled_step
 from lightning_reg.functional.schedules import warmup_cosine
 from lightning_reg.models.create import create_model
 from lightning_reg.nn import sharding
@@ -105,6 +105,7 @@ class LitModule(TaskModule, LightningModule):
         self._autocast: bool | None = False  # None until a batch is large enough for it
         self._tried_sides: torch.Size | None = None
         self._total_steps: float | None = None
+        self._is_resuming = False
         self._experts = expert_layers(self.model)
         # `pretrained` is left out: a checkpoint has the weights, and loading it must not fetch them again.
         self._settings = {
@@ -242,7 +243,17 @@ class LitModule(TaskModule, LightningModule):
             raise InputError("The cosine schedule needs the Trainer's max_epochs or max_steps, or schedule='constant'.")
         if not any(config.scheduler is self._scheduler for config in trainer.lr_scheduler_configs):
             return  # Lightning's learning-rate finder has put in its own
-        # A restored optimizer brings its old settings along, and those given now win.
+        self._apply_settings()
+        self._is_resuming = trainer.global_step > 0
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._is_resuming:
+            self._is_resuming = False
+            self._scheduler.last_epoch = scheduled_step(self.trainer, batch_idx)
+            self._apply_settings()
+
+    def _apply_settings(self) -> None:
+        """A restored optimizer brings its old settings along, and those given now win."""
         groups = self._scheduler.optimizer.param_groups
         wanted_groups = self._groups()
         self._scheduler.base_lrs = [group["lr"] for group in wanted_groups]

@@ -66,7 +66,21 @@ def _top_level(seed: Seed = 0, calibrate: bool = True, out: str = "", resume: st
     """The annotations of the settings that are not sections."""
 
 
-def build(recipe: Recipe) -> Parts:
+def build_data(recipe: Recipe) -> Any:
+    """Return the recipe's DataModule, which has read nothing yet, and has no transform."""
+    kind = recipe.get("data.kind", "image")
+    if kind not in list(DATA_MODULES):
+        raise recipe.error("data.kind", f"unknown kind {kind!r}. {suggest(str(kind), DATA_MODULES)}")
+    arguments = {name: value for name, value in recipe.section("data").items() if name != "kind"}
+    model = str(recipe.get("model.name"))
+    tokenizer = model.removeprefix(HUGGING_FACE) if model.startswith(HUGGING_FACE) else None
+    supplied = {"seed": recipe.get("seed", 0), "tokenizer": tokenizer}
+    with recipe.blame("data"):
+        return entries.construct(resolve_name(f"lightning_reg:{DATA_MODULES[kind]}"), arguments, supplied)
+
+
+def build(recipe: Recipe, trained_on: dict[str, Any] | None = None) -> Parts:
+    """`trained_on` is the data's part of the checkpoint that a resumed run goes on from."""
     os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it would call the network
     with recipe.blame(""):
         check_names(None, recipe.settings, [*_SECTIONS, "seed", "calibrate", "out", "resume"])
@@ -74,17 +88,11 @@ def build(recipe: Recipe) -> Parts:
         calibrate = check_argument(_top_level, "calibrate", recipe.get("calibrate", True))
     seed_everything(seed, verbose=False)
     trainer_settings(recipe)
-    kind = recipe.get("data.kind", "image")
-    if kind not in list(DATA_MODULES):
-        raise recipe.error("data.kind", f"unknown kind {kind!r}. {suggest(str(kind), DATA_MODULES)}")
+    data, kind = build_data(recipe), recipe.get("data.kind", "image")
     entries.check_entry_names(recipe, kind)
-    arguments = {name: value for name, value in recipe.section("data").items() if name != "kind"}
-    model = str(recipe.get("model.name"))
-    tokenizer = model.removeprefix(HUGGING_FACE) if model.startswith(HUGGING_FACE) else None
     with recipe.blame("data"):
-        data = entries.construct(
-            resolve_name(f"lightning_reg:{DATA_MODULES[kind]}"), arguments, {"seed": seed, "tokenizer": tokenizer}
-        )
+        if trained_on:
+            data.continue_from(trained_on)
         supplied = {"num_classes": data.num_classes or None}
         if kind == "image":
             supplied["size"] = data.default_size()

@@ -1,6 +1,7 @@
 """A recipe's `trainer` and `length` sections, as a Trainer."""
 
 import math
+import re
 from itertools import permutations
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_reg.core.arguments import PositiveCount, check_argument, check_names, checked, parameters_of
-from lightning_reg.core.errors import ArgumentError, InputError
+from lightning_reg.core.errors import ArgumentError, InputError, suggest
 from lightning_reg.data.base import DataModule
 from lightning_reg.engine.run_state import is_dev_run
 from lightning_reg.recipe import entries
@@ -25,6 +26,12 @@ _RESERVED_TRAINER_KEYS = {
     "plugins",
     "overfit_batches",
 }
+_ABOVE_ZERO = {
+    *("max_epochs", "max_steps", "limit_train_batches"),
+    *("val_check_interval", "check_val_every_n_epoch", "accumulate_grad_batches"),
+}
+_UNLIMITED = {("max_epochs", -1), ("max_steps", -1)}
+_UNITS_OF_TIME = {"weeks", "days", "hours", "minutes", "seconds", "milliseconds", "microseconds"}
 
 
 class Length:
@@ -47,13 +54,24 @@ def trainer_settings(recipe: Recipe, is_own_module: bool = False) -> dict[str, A
         for name in reserved & settings.keys():
             raise ArgumentError(name, "cannot be set in a recipe. Use our module and data under your own Trainer.")
         check_names(None, settings, parameters_of(Trainer).keys())
-        settings = without_nulls(settings)
-        for name, value in settings.items():
-            if name not in _RESERVED_TRAINER_KEYS:  # objects, which may be the other package's
-                check_argument(Trainer.__init__, name, value)
-            if name in ("max_epochs", "max_steps") and value == 0:
-                raise ArgumentError(name, "should be at least 1, got 0.")
-    return settings
+        # The reserved ones are objects, which may be the other package's.
+        return {k: v if k in _RESERVED_TRAINER_KEYS else _checked(k, v) for k, v in without_nulls(settings).items()}
+
+
+def _checked(name: str, value: Any) -> Any:
+    """Return an argument as the type that Lightning annotates, since it neither checks nor converts."""
+    result = check_argument(Trainer.__init__, name, value)
+    is_number = isinstance(value, int | float)
+    if name == "max_time" and (is_number or (isinstance(value, str) and not re.fullmatch(r"\d+(:\d\d){3}", value))):
+        raise ArgumentError(name, f"should be DD:HH:MM:SS, as in 00:01:30:00, or {{minutes: 90}}; got {value!r}.")
+    if is_number and not isinstance(result, int | float):
+        raise ArgumentError(name, f"should be a name, got {value!r}.")
+    if name in ("max_time", "val_check_interval") and isinstance(value, dict):
+        for unit in value.keys() - _UNITS_OF_TIME:
+            raise ArgumentError(name, f"has the unknown unit {unit!r}. {suggest(str(unit), _UNITS_OF_TIME)}")
+    if name in _ABOVE_ZERO and isinstance(result, int | float) and result <= 0 and (name, result) not in _UNLIMITED:
+        raise ArgumentError(name, f"should be above 0, got {value}.")
+    return result
 
 
 def build_trainer(recipe: Recipe, data: DataModule[Any], callbacks: list[Callback], **fixed: Any) -> Trainer:
@@ -87,7 +105,7 @@ def check_room(recipe: Recipe, earlier: Recipe, trainer: Trainer, checkpoint: di
     epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
     done = {"trainer.max_epochs": epochs, "trainer.max_steps": checkpoint["global_step"]}
     for key, other in permutations(done):
-        if recipe.get(other) not in (None, earlier.get(other)) and 0 < recipe.get(key, 0) <= done[key]:
+        if recipe.get(other) not in (None, earlier.get(other)) and 0 < float(recipe.get(key, 0)) <= done[key]:
             raise recipe.error(key, f"is {recipe.get(key)}, which the run has reached. Add {key}=null to train on.")
 
 

@@ -13,7 +13,7 @@ MAX_VALUES = 100_000  # with aliases expanded
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number and a date as text, and refuses what YAML would let pass silently."""
+    """Reads `1e-3` as a number and a date or a time as text, and refuses what YAML would let pass silently."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -37,6 +37,10 @@ for _side in (_Loader, _Dumper):
         "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
     )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+# YAML would read 1:30:00 as 5400.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int", lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node)
+)
 
 
 def dump_yaml(tree: Any) -> str:

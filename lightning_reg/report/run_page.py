@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_reg.callbacks.label_smoothing import LabelSmoothing
 from lightning_reg.callbacks.mix import Mix
 from lightning_reg.core.folder import RunFolder
 from lightning_reg.data.loader import seeded
@@ -25,7 +26,9 @@ def write_run_report(
     pictures: dict[str, Any] = {"curves": figures.curves(rows, parts.module.task.curves, summary["best_epoch"])}
     pictures["strengths"], constant = figures.strengths(rows)
     pictures |= answers
-    examples = _examples(parts)
+    mixes = [callback for callback in parts.callbacks if isinstance(callback, Mix)]
+    is_augmented = bool(parts.data.transform or mixes)
+    examples = _examples(parts, mixes, is_augmented)
     if isinstance(examples[0], np.ndarray):
         pictures["augmented_batch"], examples = figures.picture_rows(examples), []
     pictures = {name: picture for name, picture in pictures.items() if picture is not None}
@@ -42,22 +45,25 @@ def write_run_report(
         constant=constant,
         some_classes=len(parts.data.classes or ()) > MOST_CLASSES_SHOWN,
         examples=list(zip(*examples[:2], strict=True)),
+        is_augmented=is_augmented,
+        is_mixed=bool(mixes),
+        is_smoothed=any(isinstance(callback, LabelSmoothing) for callback in parts.callbacks),
         size=capacity.parameter_count(parts.module),
         recipe=parts.recipe.as_yaml(),
     )
     return pictures
 
 
-def _examples(parts: Parts) -> list[Any]:
-    """Return some training samples as they are, then twice as training sees them."""
+def _examples(parts: Parts, mixes: list[Mix], is_augmented: bool) -> list[Any]:
+    """Return some training samples as they are, then twice as augmentation changes them."""
     data = parts.data
     rows = data.splits["clean"][: 10 if data.encoder.kind == "image" else 5]
     batches = []
-    for draw, split in enumerate(("clean", "train", "train")):
+    for draw, split in enumerate(("clean", "train", "train") if is_augmented else ("clean",)):
         stages = data.stages(split)
         with seeded(draw):
             batch = list(stages.finish(stages.augment(stages.load(rows)), torch.from_numpy(data.index.targets[rows])))
-            for mix in (c for c in parts.callbacks if isinstance(c, Mix) and split == "train"):
+            for mix in mixes if split == "train" else ():
                 batch = mix.mixed(batch)[0]
         batches.append(data.encoder.display(batch[0]))
     return batches

@@ -29,7 +29,10 @@ def sentences(summary: Mapping[str, Any]) -> list[str]:
         f"(epochs 0 to {summary['epochs'] - 1} took {summary['fit_seconds']:.0f} s)."
     ]
     if summary["stopped_early"]:
-        lines.append("Early stopping ended the run. To go on, resume it with more regularize.early_stopping.patience.")
+        more = (
+            " To go on, resume it with more regularize.early_stopping.patience." if summary["out_of_patience"] else ""
+        )
+        lines.append(f"Early stopping ended the run.{more}")
     if summary["diverged"]:
         lines.append("The loss then stopped being finite, which ended the run. Lower optimizer.lr.")
     if "eased" in summary:
@@ -38,6 +41,7 @@ def sentences(summary: Mapping[str, Any]) -> list[str]:
         lines.append(f"The task is {summary['task']}: {summary['task_reason']}.")
     if classes := summary.get("classes"):
         lines.append(f"There are {len(classes)} classes: {', '.join(classes[:5])}{', …' if classes[5:] else '.'}")
+    lines += summary.get("data_notes", [])
     if "test_ece_uncalibrated" in summary:
         lines.append(
             f"A temperature of {summary['temperature']:.2f} took the calibration error from "

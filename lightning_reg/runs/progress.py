@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from lightning_reg.core.progress import progress_bar
-from lightning_reg.engine.run_state import total_steps
+from lightning_reg.engine.run_state import scheduled_step, total_steps
 
 
 class RunProgress(ProgressBar):
@@ -28,6 +28,10 @@ class RunProgress(ProgressBar):
             unit="step",
             disable=not self._enabled,
         )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._bar.total and self._bar.n == self._bar.initial > 0:  # the earlier steps may have had another size
+            self._bar.total = total_steps(trainer) + trainer.global_step - scheduled_step(trainer, batch_idx)
 
     def on_train_batch_end(self, trainer: Trainer, *batch: Any) -> None:
         self._bar.update(trainer.global_step - self._bar.n)

@@ -73,13 +73,15 @@ class History(Checkpoint):
         stopper = self._keeper.restorer
         best = stopper and stopper.best
         chosen = asdict(best) if best else self._latest
+        reason = stopper.stopping_reason.name if stopper else None
         self.outcome = {
             "best_epoch": chosen["epoch"],
             "best_step": chosen["step"],
             "weights": chosen["source"],
             "chosen_by": stopper.monitor if best and stopper else None,
             "epochs": self._latest["epoch"] + 1,
-            "stopped_early": bool(stopper and stopper.stopping_reason.value and not self.diverged),
+            "stopped_early": reason not in (None, "NOT_STOPPED") and not self.diverged and not self._used_up(trainer),
+            "out_of_patience": reason == "PATIENCE_EXHAUSTED",
             "diverged": self.diverged,
             "fit_seconds": self._seconds(),
         }
@@ -87,6 +89,11 @@ class History(Checkpoint):
             self.outcome |= monitor.scores
             if monitor.advice:
                 self.outcome |= {"verdict": monitor.advice.verdict, "advice": str(monitor.advice)}
+
+    def _used_up(self, trainer: Trainer) -> bool:
+        return (
+            0 < (trainer.max_epochs or 0) <= self._latest["epoch"] + 1 or 0 < trainer.max_steps <= trainer.global_step
+        )
 
     def _seconds(self) -> float:
         return self._seconds_before + time.perf_counter() - self._started

@@ -1,5 +1,6 @@
 """What a `run` command asks for: a recipe, and a new folder or a run to continue."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,13 @@ from lightning_reg.core.errors import InputError
 from lightning_reg.core.folder import RunFolder
 from lightning_reg.recipe.recipe import Recipe, Tree, load_recipe, nested, parse_override, without_nulls
 
-_PATH_KEYS = ("data.path", "data.val_path", "data.test_path")
-# Another model would not fit the weights, and another split would validate on what was trained on.
-_FIXED_ON_RESUME = (
-    *("seed", "model", "optimizer.name"),
-    *(f"data.{key}" for key in ("seed", "per_class", "val_fraction", "test_fraction", "fold", "group", "target")),
-)
+PATH_KEYS = ("data.path", "data.val_path", "data.test_path")
+# Another model would not fit the weights, and data that is read or split otherwise would not be the run's.
+_FIXED_ON_RESUME = ("seed", "model", "optimizer.name")
+_FREE_DATA_KEYS = {
+    *("path", "val_path", "test_path", "download", "encoding", "sheet", "batch_size", "num_workers", "cache_gb"),
+    *("image_size", "mean", "std", "duration", "max_length"),
+}
 
 
 @dataclass
@@ -43,12 +45,23 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
         raise InputError("out: a resumed run goes on in its own folder. Copy the folder first to keep both.")
     stored = load_recipe(folder.recipe)
     base = stored if name is None else _merged(load_recipe(name), manifest["overrides"])
-    recipe = anchored(_merged(base, changes))
+    recipe = anchored(_merged(_followed(base, manifest.get("folder"), folder.path), changes))
     recipe.name = manifest["name"]
-    for key in _FIXED_ON_RESUME:
+    data_keys = sorted((recipe.section("data").keys() | stored.section("data").keys()) - _FREE_DATA_KEYS)
+    for key in (*_FIXED_ON_RESUME, *(f"data.{key}" for key in data_keys)):
         if _fixed_part(recipe.get(key)) != _fixed_part(stored.get(key)):
             raise recipe.error(key, f"was {stored.get(key, 'the default')}, and cannot change when a run is resumed.")
     return Request(recipe, [*manifest["overrides"], *changes], None, folder, stored)
+
+
+def _followed(recipe: Recipe, earlier: str | None, folder: Path) -> Recipe:
+    """Find data that has moved together with the run, as when a whole project is copied to another machine."""
+    for key in PATH_KEYS if earlier else ():
+        path = Path(str(recipe.get(key)))
+        if path.is_absolute() and not path.exists() and path.anchor == Path(str(earlier)).anchor:
+            beside = os.path.normpath(folder.absolute() / os.path.relpath(path, earlier))
+            recipe = recipe.merged(nested(key, beside)) if Path(beside).exists() else recipe
+    return recipe
 
 
 def _fixed_part(value: Any) -> Any:
@@ -70,7 +83,7 @@ def anchored(recipe: Recipe) -> Recipe:
     recipe = Recipe(
         recipe.name, {k: v for k, v in recipe.settings.items() if k not in ("out", "resume")}, recipe.origins
     )
-    for key in _PATH_KEYS:
+    for key in PATH_KEYS:
         path = Path(str(recipe.get(key))).expanduser()
         if recipe.get(key) is not None and path.exists():
             recipe = recipe.merged(nested(key, str(path.absolute())), recipe.origins.get(key, ""))

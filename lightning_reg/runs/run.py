@@ -1,11 +1,13 @@
 """One run of a recipe, from its settings to its folder."""
 
-import contextlib
 import shlex
+import signal
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +15,18 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_reg.core.errors import InputError, RunError, first_line
+from lightning_reg.core.errors import InputError, RunError, first_line, system_fault
 from lightning_reg.core.files import replacing, write_text
 from lightning_reg.core.folder import RunFolder, claim_folder, write_json
+from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.recipe.build import Parts, build, build_module
-from lightning_reg.recipe.trainer import check_room
+from lightning_reg.recipe.trainer import check_room, trainer_settings
 from lightning_reg.report.run_page import write_run_report
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.progress import RunProgress
 from lightning_reg.runs.recording import RunRecorder
 from lightning_reg.runs.request import Request, resolve_request
+from lightning_reg.runs.resuming import check_place_in_epoch, last_checkpoint
 from lightning_reg.runs.tracking import Tracker
 from lightning_reg.serve.stored import StoredModel, read_checkpoint
 
@@ -40,16 +44,28 @@ def run(recipe: str | Path | None, overrides: Iterable[str] = ()) -> Result | No
 
 
 def run_request(request: Request) -> Result | None:
+    with ExitStack() as held:
+        return _run(request, held)
+
+
+def _prepare(request: Request, recorder: RunRecorder) -> tuple[Parts, Trainer, Path | None]:
+    """Build what trains, and return the checkpoint to go on from, if any."""
     recipe = request.recipe
+    last = last_checkpoint(request.resume) if request.resume else None
+    parts = build(recipe, StoredModel.from_checkpoint(last).data if last else None)
+    shows_progress = trainer_settings(recipe).get("enable_progress_bar", True)
+    trainer = parts.trainer([recorder, RunProgress()] if shows_progress else [recorder])
+    if not (last and request.stored and request.resume):
+        return parts, trainer, None
+    check_room(recipe, request.stored, trainer, last)
+    check_place_in_epoch(recipe, request.stored, trainer, last)
+    return parts, trainer, request.resume.last
+
+
+def _run(request: Request, held: ExitStack) -> Result | None:
+    recipe, recorder = request.recipe, RunRecorder()
     tracker = Tracker.of(recipe)
-    parts = build(recipe)
-    recorder = RunRecorder()
-    trainer = parts.trainer(
-        [recorder, RunProgress()] if recipe.get("trainer.enable_progress_bar", True) else [recorder]
-    )
-    checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
-    if request.stored and checkpoint:
-        check_room(recipe, request.stored, trainer, read_checkpoint(checkpoint))
+    parts, trainer, checkpoint = _prepare(request, recorder)
     if not trainer.is_global_zero:
         recorder.folder = RunFolder(Path())
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
@@ -58,40 +74,60 @@ def run_request(request: Request) -> Result | None:
     with recipe.blame("data"):
         parts.data.setup()  # a damaged test file must not come to light only after training
     recorder.folder = folder = request.resume or RunFolder(claim_folder(request.out, recipe.name))
-    write_text(folder.recipe, recipe.as_yaml())
-    folder.update_manifest(name=recipe.name, overrides=request.overrides)
+    held.enter_context(folder.locked())
     try:
-        if tracker:
-            trainer.loggers = list(
-                tracker.start(recipe, folder.path, folder.path.name, folder.manifest().get("wandb_id"))
-            )
-            folder.update_manifest(wandb_id=tracker.run and tracker.run.id)
-        _fit(trainer, parts, folder, checkpoint)
-        return _conclude(parts, trainer.strategy.root_device, folder, tracker)
+        # While it trains, Lightning answers SIGTERM itself, between two steps.
+        with stopped_by_signals(partial(_how_to_go_on, folder), ["SIGHUP"]):
+            write_text(folder.recipe, recipe.as_yaml())
+            folder.update_manifest(name=recipe.name, overrides=request.overrides, folder=str(folder.path.absolute()))
+            if tracker:
+                known_id = folder.manifest().get("wandb_id")
+                trainer.loggers = list(tracker.start(recipe, folder.path, folder.path.name, known_id))
+                folder.update_manifest(wandb_id=tracker.run and tracker.run.id)
+            _fit(trainer, parts, folder, checkpoint)
+        with stopped_by_signals(partial(_how_to_go_on, folder)):
+            return _conclude(parts, trainer.strategy.root_device, folder, tracker)
+    except OSError as error:
+        if not folder.manifest_path.exists():
+            folder.discard_if_unused()
+        raise RunError(f"{system_fault(error)} {_how_to_go_on(folder)}".strip()) from None
     finally:
         if tracker:
             tracker.close(exit_code=1)
 
 
+def _how_to_go_on(folder: RunFolder) -> str:
+    if not folder.manifest_path.exists():
+        return ""
+    if folder.has_results() and not folder.last.exists():
+        return "The run had not saved last.ckpt yet, so start it again in another folder."
+    return f"Continue with: lightning-reg run {shlex.quote(f'resume={folder.path}')}"
+
+
 def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | None) -> None:
-    resume = f"Continue with: lightning-reg run {shlex.quote(f'resume={folder.path}')}"
     if trainer.world_size > 1:  # when one process dies, Lightning kills the others without a word
-        print(f"Training in {trainer.world_size} processes. If one fails, all stop. {resume}", file=sys.stderr)
+        processes = f"Training in {trainer.world_size} processes. If one fails, all stop."
+        print(processes, _how_to_go_on(folder), file=sys.stderr)
     try:
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
-    except SystemExit as stop:  # how Lightning ends on Ctrl-C and SIGTERM
-        raise RunError(f"Stopped. {resume}", 143 if isinstance(stop, SIGTERMException) else 130) from None
+    except SIGTERMException:
+        raise RunError(f"Stopped. {_how_to_go_on(folder)}", 128 + signal.SIGTERM) from None
+    except SystemExit:  # how Lightning ends on Ctrl-C
+        raise KeyboardInterrupt from None
     except Exception as error:
         if isinstance(error, ValueError | MisconfigurationException) and trainer.global_step == 0 and not checkpoint:
             folder.discard_if_unused()  # a setting is wrong, and resuming would fail again
             raise InputError(" ".join(str(error).split())) from error
         if isinstance(error, InputError):
-            raise RunError(f"{error} {resume}") from None
-        cause = first_line(error)
+            raise RunError(f"{error} {_how_to_go_on(folder)}") from None
+        if isinstance(error, OSError) and error.filename:
+            raise
         log = folder.path / "error.log"
-        with contextlib.suppress(OSError):  # the fault may be a full disk
-            log.write_text(traceback.format_exc(), encoding="utf-8")
-        raise RunError(f"Training failed with {type(error).__name__}: {cause} (see {log})\n{resume}") from error
+        failure = f"Training failed with {type(error).__name__}: {first_line(error)}"
+        with suppress(OSError):
+            write_text(log, traceback.format_exc())
+            failure += f" (see {log})"
+        raise RunError(f"{failure}\n{_how_to_go_on(folder)}") from error
     _leave_process_group()
 
 

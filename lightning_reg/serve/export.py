@@ -1,17 +1,19 @@
 """A model in forms that need no lightning_reg. Each is read back and checked before it is kept."""
 
 import copy
+import io
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from lightning_reg.core.errors import InputError, RunError, first_line
 from lightning_reg.core.extras import require
+from lightning_reg.core.files import checksum, locked_output
 from lightning_reg.core.folder import write_json
 from lightning_reg.modules.base import LitModule
 from lightning_reg.serve.predictor import Predictor
@@ -37,6 +39,11 @@ def _first_cause(error: BaseException) -> str:
     return _first_cause(error.__cause__) if error.__cause__ else first_line(error)
 
 
+def _require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{str(folder)!r} exists and is not empty. Choose another folder with --out.")
+
+
 def export(
     path: str | Path, out: str | Path | None = None, *, onnx: bool = False, model: nn.Module | str | None = None
 ) -> Path:
@@ -50,8 +57,7 @@ def export(
     source = Path(path).expanduser()
     folder = Path(out).expanduser() if out else (source if source.is_dir() else source.parent) / "export"
     stored = StoredModel.open(source)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{str(folder)!r} exists and is not empty. Choose another folder with --out.")
+    _require_empty(folder)
     runtime = onnx and require("onnxscript", "onnx") and require("onnxruntime", "onnx")
     predictor = Predictor(stored, model, "cpu")
     module, example = predictor.module, predictor.encoder.example()
@@ -68,8 +74,8 @@ def export(
         if not gap <= 1e-3 * max(1.0, float(expected.abs().max())):
             raise RunError(f"{name} differs from the original by {gap:.2g}, so nothing was exported.")
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+    with locked_output(folder), tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+        _require_empty(folder)  # another command may have ended meanwhile
         partial = Path(scratch, "export")
         partial.mkdir()
         # Tied weights are written under each of their names, as a bare `load_state_dict` expects.
@@ -77,10 +83,10 @@ def export(
             name: value.clone(memory_format=torch.contiguous_format)
             for name, value in module.model.state_dict().items()
         }
-        save_file(weights, partial / WEIGHTS_FILE)
-        write_json(
-            partial / DESCRIPTION_FILE, {name: value for name, value in vars(stored).items() if name != "weights"}
-        )
+        # Through memory, because these libraries answer a full disk with errors of their own, or abort.
+        (partial / WEIGHTS_FILE).write_bytes(save(weights))
+        description = {name: value for name, value in vars(stored).items() if name != "weights"}
+        write_json(partial / DESCRIPTION_FILE, description | {"checksum": checksum(partial / WEIGHTS_FILE)})
         again = Predictor(
             StoredModel.open(partial), None if model is None else copy.deepcopy(module.model), "cpu"
         ).module
@@ -89,7 +95,8 @@ def export(
         free = dict.fromkeys(range(2 if is_text else 1), torch.export.Dim.AUTO)
         try:
             program = torch.export.export(_Program(module).eval(), (example,), dynamic_shapes=(free,))
-            torch.export.save(program, partial / "model.pt2")
+            torch.export.save(program, archive := io.BytesIO())
+            (partial / "model.pt2").write_bytes(archive.getbuffer())
             if runtime:
                 torch.onnx.export(
                     program,
@@ -100,6 +107,8 @@ def export(
                     verbose=False,
                     external_data=False,
                 )
+        except OSError:
+            raise
         except Exception as error:  # the exporters have many kinds, with no common base
             raise RunError(f"torch cannot export this net: {_first_cause(error)}") from error
         check("model.pt2", torch.export.load(partial / "model.pt2").module())

@@ -1,9 +1,6 @@
 """Answers on new data, from the delivered weights and the preprocessing that they were trained with."""
 
-import codecs
-import csv
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_reg.core.errors import InputError, first_line
-from lightning_reg.core.files import replacing
-from lightning_reg.core.folder import cells
-from lightning_reg.core.progress import progress_bar
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import seeded
+from lightning_reg.data.paths import UTF_8, Opening
 from lightning_reg.diagnostics.uncertainty import mc_dropout
 from lightning_reg.recipe.entries import construct, imported
+from lightning_reg.serve.predictions import Predictions, write_predictions
 from lightning_reg.serve.stored import StoredModel
 
 _ENCODERS = {
@@ -29,29 +25,6 @@ _ENCODERS = {
     "corpus": "text.corpus:CorpusEncoder",
     "tabular": "tabular.encoder:TabularEncoder",
 }
-
-
-@dataclass
-class Predictions:
-    """One entry for each input, in order. What does not apply is None.
-
-    Attributes:
-        prediction: The class's name, the value of a regression, or a language model's next token.
-        confidence: Its calibrated probability.
-        spread: With `samples`, the standard deviation of that probability, or of the value.
-        entropy: With `samples`, that of the mean probabilities, in nats.
-        probabilities: `N×K`, in the order of `Predictor.classes`.
-    """
-
-    file: np.ndarray | None
-    prediction: np.ndarray
-    confidence: np.ndarray | None = None
-    spread: np.ndarray | None = None
-    entropy: np.ndarray | None = None
-    probabilities: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return len(self.prediction)
 
 
 class Predictor:
@@ -65,9 +38,8 @@ class Predictor:
     def __init__(self, stored: StoredModel, model: nn.Module | str | None, device: str | torch.device) -> None:
         if stored.data is None or stored.data["kind"] not in _ENCODERS:
             raise InputError("The checkpoint has no preprocessing: it was not trained on one of our DataModules.")
-        self.encoder: Encoder = resolve_name(f"lightning_reg.data.{_ENCODERS[stored.data['kind']]}")(
-            **stored.data["encoder"]
-        )
+        encoder_class = resolve_name(f"lightning_reg.data.{_ENCODERS[stored.data['kind']]}")
+        self.encoder: Encoder = encoder_class.from_stored(stored.data["encoder"])
         self.classes: list[str] | None = stored.data["classes"]
         if isinstance(model, str):
             outputs = stored.settings[stored.module_class.task_class.size_setting]
@@ -76,35 +48,46 @@ class Predictor:
         self.batch_size = int(np.clip(2**20 // self.encoder.example()[0].numel(), 16, 256))
         self.module = stored.build(model).to(_device(device))
 
-    def predict(
-        self, inputs: Any, *, samples: int | None = None, flip: bool = False, batch_size: int | None = None
-    ) -> Predictions:
+    def predict(self, inputs: Any, **options: Any) -> Predictions:
         """Answer on a file, a folder, or a list of files, images, waveforms, strings or rows.
 
-        Args:
-            samples: Passes of Monte Carlo dropout.
-            flip: Average each image with its mirror image.
+        The options are those of `stream`.
         """
-        parts = list(self.stream(inputs, samples=samples, flip=flip, batch_size=batch_size))
+        parts = list(self.stream(inputs, **options))
         if not parts:
             raise InputError("There are no inputs to predict.")
-        columns = ([getattr(part, field.name) for part in parts] for field in fields(Predictions))
-        return Predictions(*(None if values[0] is None else np.concatenate(values) for values in columns))  # type: ignore[arg-type]
+        return Predictions.joined(parts)
 
     __call__ = predict
 
     def stream(
-        self, inputs: Any, *, samples: int | None = None, flip: bool = False, batch_size: int | None = None
+        self,
+        inputs: Any,
+        *,
+        samples: int | None = None,
+        flip: bool = False,
+        batch_size: int | None = None,
+        encoding: str = UTF_8,
+        sheet: str | None = None,
     ) -> Iterator[Predictions]:
-        """As `predict`, but a batch at a time, in constant memory."""
+        """As `predict`, but a batch at a time, in constant memory.
+
+        Args:
+            samples: Passes of Monte Carlo dropout.
+            flip: Average each image with its mirror image.
+            encoding: Of a text file.
+            sheet: The one sheet of a workbook to read.
+        """
         if flip and self.encoder.kind != "image":
             raise InputError("Only images can be flipped.")
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size should be at least 1, got {batch_size}.")
-        for number, (names, x) in enumerate(self.encoder.batches(inputs, batch_size or self.batch_size)):
+        batches = self.encoder.batches(inputs, batch_size or self.batch_size, Opening(encoding, sheet))
+        for number, (names, x) in enumerate(batches):
             with torch.no_grad(), seeded(number):
                 part = self._answer(x.to(self.module.device), samples, flip)
-            part.file = None if names is None else np.array(names, object)
+            part.identifiers = {name: np.array(cells, object) for name, cells in names.items()}
+            part.file = part.identifiers.pop("file", None)
             yield part
 
     def _answer(self, x: Tensor, samples: int | None, flip: bool) -> Predictions:
@@ -129,30 +112,18 @@ class Predictor:
         answers = task.answers(mean.cpu().numpy(), spread, self.classes or self.encoder.output_names())
         return Predictions(None, entropy=entropy, **vars(answers))
 
-    def write_csv(self, inputs: Any, out: str | Path, *, probabilities: bool = False, **options: Any) -> int:
-        """Stream the answers into a file, which appears only once it is complete, and return their number."""
+    def write_csv(
+        self, inputs: Any, out: str | Path, *, probabilities: bool = False, force: bool = False, **options: Any
+    ) -> int:
+        """Stream the answers into a file, which appears only once it is complete, and return their number.
+
+        An existing file is replaced only if it holds earlier predictions and nothing else, or with `force`.
+        """
         path = Path(out).expanduser()
-        if isinstance(inputs, str | Path) and path.exists() and Path(inputs).exists() and path.samefile(inputs):
+        source = Path(inputs).expanduser() if isinstance(inputs, str | Path) else None
+        if source and source.exists() and path.exists() and path.samefile(source):
             raise InputError(f"{str(out)!r} is the input. Write the predictions to another file.")
-        if path.is_dir() or path.suffix.lower() not in (".csv", ".txt", ""):
-            raise InputError(f"The predictions go into a CSV file, not into {str(out)!r}.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        count = 0
-        with replacing(path) as file, progress_bar(unit=" inputs", leave=False, delay=1) as bar:
-            writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
-            for part in self.stream(inputs, **options):
-                columns: dict[str, Any] = {name: v for name, v in vars(part).items() if v is not None and v.ndim == 1}
-                columns.setdefault("confidence", [None] * len(part))
-                if probabilities and part.probabilities is not None:
-                    columns |= {
-                        f"p({name})": p for name, p in zip(self.classes or (), part.probabilities.T, strict=True)
-                    }
-                writer.writerows(cells([*[columns] * (count == 0), *zip(*columns.values(), strict=True)]))
-                count += len(part)
-                bar.update(len(part))
-            if not count:
-                raise InputError("There are no inputs to predict.")
-        return count
+        return write_predictions(self.stream(inputs, **options), path, self.classes if probabilities else None, force)
 
 
 def _device(name: str | torch.device) -> torch.device:

@@ -1,7 +1,6 @@
 """Opening checkpoints and exports, without running anything that they name."""
 
 import pickle
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.core.files import check_intact, checksum
 from lightning_reg.core.folder import RunFolder, read_json
 from lightning_reg.core.formats import CHECKPOINT_KEY, check_version
 from lightning_reg.modules.base import LitModule
@@ -26,9 +26,7 @@ _FETCHING_ARGUMENTS = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_over
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise InputError(f"{str(path)!r} is cut short, or is not a checkpoint. Restore it from a copy.")
+    check_intact(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
@@ -74,6 +72,8 @@ class StoredModel:
     @classmethod
     def _from_export(cls, folder: Path) -> "StoredModel":
         description = read_json(folder / DESCRIPTION_FILE)
+        if description.get("checksum", found := checksum(folder / WEIGHTS_FILE)) != found:  # format 1 has none
+            raise InputError(f"{str(folder / WEIGHTS_FILE)!r} is damaged, or was changed. Export the model again.")
         try:
             fields = (description[name] for name in ("module", "settings", "dropout", "data"))
             return cls(*fields, load_file(folder / WEIGHTS_FILE))  # type: ignore[call-arg]

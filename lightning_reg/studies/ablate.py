@@ -76,7 +76,8 @@ def ablate(
     with Study("ablate", recipe, out, jobs, module, data) as study:
         variants = _variants(study.recipe, add, alone)
         known = switched_on(study.recipe)  # the full recipe stands for these
-        study.open([own for variant, own in variants.items() if variant.partition(" ")[2] not in known], criterion)
+        examples = [own for variant, own in variants.items() if variant.partition(" ")[2] not in known]
+        study.open(examples, criterion, test)
         first_seed = study.recipe.get("seed", 0)
         runs = [(variant, first_seed + offset) for offset in range(seeds) for variant in variants]
         trials = [Trial(f"{v}, seed {s}", variants[v].merged({"seed": s}), test) for v, s in runs]

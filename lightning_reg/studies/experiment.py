@@ -17,9 +17,10 @@ from lightning_reg.data.base import DataModule
 from lightning_reg.engine.packages import classes, package_of
 from lightning_reg.engine.run_state import declared_modes
 from lightning_reg.recipe import entries
-from lightning_reg.recipe.build import build
+from lightning_reg.recipe.build import build, build_data
 from lightning_reg.recipe.recipe import Recipe, without_nulls
 from lightning_reg.recipe.trainer import trainer_settings
+from lightning_reg.report.wording import easing
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.recording import History
 from lightning_reg.studies import loaders
@@ -48,11 +49,16 @@ class Fitted:
 
 
 class RecipeExperiment:
-    def check(self, recipe: Recipe) -> dict[str, Any]:
-        """Raise the recipe's mistakes, and return what `short_runs` does to it."""
-        parts = build(_without_test(recipe))
+    def check(self, recipe: Recipe, test: bool) -> list[str]:
+        """Raise the recipe's mistakes, and return what there is to say about its data and about `short_runs`."""
+        parts = build(recipe if test else _without_test(recipe))
         parts.trainer([], **Harness().trainer_arguments())
-        return parts.short_runs.findings()
+        eased = parts.short_runs.findings()
+        return [*parts.data.notes, *([easing(eased)] if eased else [])]
+
+    def fingerprint(self, recipe: Recipe, test: bool) -> Any:
+        with recipe.blame("data"):
+            return build_data(recipe if test else _without_test(recipe)).fingerprint
 
     def preview(self, recipe: Recipe) -> None:
         """The names of our own figures tell their direction."""
@@ -88,10 +94,27 @@ class OwnExperiment:
     module: Callable[..., LightningModule]
     data: LightningDataModule | tuple[DataLoader[Any], DataLoader[Any]]
 
-    def check(self, recipe: Recipe) -> None:
+    def check(self, recipe: Recipe, test: bool) -> list[str]:
         with recipe.blame(""):
             check_names(None, recipe.settings, ["seed", "model", "regularize", "trainer", "wandb"])
         self._prepare(recipe, Harness())
+        if not isinstance(self.data, DataModule):
+            return []
+        self.data.encoder  # noqa: B018  (reads the training data)
+        return self.data.notes
+
+    def fingerprint(self, recipe: Recipe, test: bool) -> Any:
+        if isinstance(self.data, DataModule):
+            return self.data.fingerprint
+        data: Any = copy.copy(self.data)
+        if not isinstance(data, classes("LightningDataModule")):
+            return loaders.fingerprint(*data)
+        try:
+            data.prepare_data()
+            data.setup("fit")
+            return loaders.fingerprint(data.train_dataloader(), data.val_dataloader())
+        except Exception:  # it may need its Trainer, and the trials will show
+            return None
 
     def preview(self, recipe: Recipe) -> dict[str, Any] | None:
         """Return the figures of an untrained module on two batches, to see what it logs."""

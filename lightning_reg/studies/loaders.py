@@ -7,13 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 from torch.utils.data import BatchSampler
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.data.digests import of_array
+from lightning_reg.data.splits import spread
 from lightning_reg.engine.loaders import is_indexed, known_rows, sampler_of
 from lightning_reg.engine.randomness import borrowed_randomness, seed_generators
 
 _MOST_EPOCHS, _QUIET_EPOCHS = 100, 5
+_SAMPLES_COMPARED = 64
 
 
 def fresh_copy(loader: Any) -> Any:
@@ -25,6 +30,30 @@ def fresh_copy(loader: Any) -> Any:
     drawing = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
     vars(twin).update(copy.deepcopy(drawing, shared), _iterator=None)  # a DataLoader refuses `setattr` for these
     return twin
+
+
+def fingerprint(train: Any, val: Any) -> list[Any]:
+    """Return the loaders' sizes, and a digest of some validation samples if they are the same at each reading."""
+    sizes = [len(loader.dataset) if is_indexed(loader) else None for loader in (train, val)]
+    if not sizes[1]:
+        return sizes
+
+    def digest() -> str:
+        samples = [val.dataset[row] for row in spread(np.arange(len(val.dataset)), _SAMPLES_COMPARED)]
+        values = [np.zeros(0, np.uint8)]
+        apply_to_collection(samples, (Tensor, np.ndarray, int, float, str), lambda value: values.append(_bytes(value)))
+        return f"{of_array(np.concatenate(values)):016x}"
+
+    with borrowed_randomness(torch.device("cpu")):
+        first, second = digest(), digest()
+    return [*sizes, first if first == second else None]
+
+
+def _bytes(value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().to_dense().float().numpy()
+    is_numeric = isinstance(value, np.ndarray) and value.dtype != object
+    return np.frombuffer(value.tobytes() if is_numeric else repr(value).encode(), np.uint8)
 
 
 def folded(loader: Any, fold: int, folds: int) -> tuple[Any, Any]:

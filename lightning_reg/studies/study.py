@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import socket
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,22 +14,24 @@ import joblib
 import torch
 
 from lightning_reg.core.errors import InputError, RunError
-from lightning_reg.core.files import write_text
+from lightning_reg.core.files import LOCK_FILE, locked, remove_partial_files, write_text
 from lightning_reg.core.folder import claim_folder, read_json, write_json, write_rows
-from lightning_reg.core.process import start_quickly
+from lightning_reg.core.process import start_worker
 from lightning_reg.core.progress import progress_bar
 from lightning_reg.core.regularizer import name_of
+from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.data.memo import remember_for
 from lightning_reg.recipe.recipe import Recipe, described, is_object, load_recipe
-from lightning_reg.report.wording import easing
 from lightning_reg.runs.request import anchored
 from lightning_reg.runs.tracking import Tracker
+from lightning_reg.studies.binding import bind, with_first_paths
 from lightning_reg.studies.criterion import MODES, Criterion
 from lightning_reg.studies.experiment import Experiment, OwnExperiment, RecipeExperiment
 from lightning_reg.studies.trial import Scores, Trial, quiet, run_trial
 
 RecipeLike = str | Path | Mapping[str, Any] | Recipe
 
+_MANIFEST = "study.json"
 _MOST_PROCESSES = 8  # each holds torch and the data
 
 
@@ -91,39 +95,62 @@ class Study:
         self.jobs = jobs or self._gpus or min(_MOST_PROCESSES, joblib.cpu_count())
         self._id = uuid.uuid4().hex
         self.failures: list[str] = []
-        self._easing: str | None = None
+        self._notes: dict[str, None] = {}
 
     def __enter__(self) -> "Study":
+        self._held = ExitStack()
+        self._held.enter_context(stopped_by_signals(self._how_to_go_on))
+        self._held.callback(remember_for, None)
         remember_for(self._id)
         return self
 
-    def open(self, examples: Sequence[Recipe], criterion: Criterion | None = None) -> None:
-        """Find the mistakes in some of the recipes to come, and only then make the folder."""
+    def __exit__(self, *error: Any) -> None:
+        self._held.__exit__(*error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_held"}
+
+    def _how_to_go_on(self) -> str:
+        return f"Continue by running the same study with out={self.folder}" if hasattr(self, "folder") else ""
+
+    def open(
+        self, examples: Sequence[Recipe], criterion: Criterion | None = None, test: bool = False, shared: bool = False
+    ) -> None:
+        """Find the mistakes in some of the recipes to come, and only then make the folder.
+
+        Args:
+            test: Whether the trials score the test split.
+            shared: Whether other machines may work in the folder at the same time.
+        """
+        out = Path(self._out or "").expanduser()
+        manifest = read_json(out / _MANIFEST) if self._out and (out / _MANIFEST).is_file() else {}
+        continues = manifest.get("study") == self.kind
+        if continues:
+            self._lock(out, shared)
         with quiet():
             for recipe in examples:
                 Tracker.of(recipe)
-                findings = self.experiment.check(recipe)
-                if findings and not self._easing:
-                    self._easing = easing(findings)
+                self._notes |= dict.fromkeys(self.experiment.check(recipe, test))
             if criterion and criterion.may_lack_a_mode and (figures := self.experiment.preview(examples[0])):
                 criterion.mode_in(figures)
-        manifest = Path(self._out or "").expanduser() / "study.json"
-        if self._out and manifest.is_file() and read_json(manifest)["study"] == self.kind:
-            self.folder = manifest.parent
-        else:
-            self.folder = claim_folder(self._out, f"{self.recipe.name}-{self.kind}")
-            write_json(self.folder / "study.json", {"study": self.kind})
+            self._data = bind(manifest.get("data", {}) if continues else {}, self.experiment, examples[0], test, out)
+        self.folder = out if continues else claim_folder(self._out, f"{self.recipe.name}-{self.kind}")
+        if not continues:
+            self._lock(self.folder, shared)
+        write_json(self.folder / _MANIFEST, {"study": self.kind, "data": self._data})
         write_text(self.folder / "recipe.yaml", self.recipe.as_yaml())
         (self.folder / "trials").mkdir(exist_ok=True)
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        remember_for(None)
-        if kind is KeyboardInterrupt and hasattr(self, "folder"):
-            raise RunError(f"Stopped. Continue by running the same study with out={self.folder}", 130) from None
+    def _lock(self, folder: Path, shared: bool) -> None:
+        self._held.enter_context(locked(folder / f"{LOCK_FILE}-{socket.gethostname()}", folder))
+        if not shared:
+            self._held.enter_context(locked(folder / LOCK_FILE, folder))
+            self._held.callback(remove_partial_files, folder / "trials")  # of workers that were ended
 
     def file_of(self, trial: Trial) -> Path:
-        settings = {key: value for key, value in trial.recipe.settings.items() if key != "wandb"}
-        identity = json.dumps([described(settings), trial.test, trial.keep_outputs], sort_keys=True, default=str)
+        settings = described({key: value for key, value in trial.recipe.settings.items() if key != "wandb"})
+        settings = with_first_paths(settings, self.recipe, self._data)
+        identity = json.dumps([settings, trial.test, trial.keep_outputs], sort_keys=True, default=str)
         return self.folder / "trials" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
 
     def run_here(self, trial: Trial, slot: int = 0) -> Scores:
@@ -145,16 +172,17 @@ class Study:
             return []
         # The same threads even for a lone trial, so that a result does not depend on what ran beside it.
         threads = max(1, joblib.cpu_count() // self.jobs)
-        with joblib.parallel_config("loky", inner_max_num_threads=threads, initializer=start_quickly):
+        with joblib.parallel_config("loky", inner_max_num_threads=threads, initializer=start_worker):
             calls = (joblib.delayed(function)(item, slot) for slot, item in enumerate(items))
             results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)
-            return list(progress_bar(iterable=results, total=len(items), unit="trial", leave=False))
+            with closing(results):  # which ends the workers, if a signal comes
+                return list(progress_bar(iterable=results, total=len(items), unit="trial", leave=False))
 
     def finish(self, title: str, runs: Sequence[Mapping[str, Any]], result: StudyResult, figure: Any) -> StudyResult:
         """Write `results.csv`, with a row for each run, and `report.html`."""
         from lightning_reg.report.pages import write_page
 
-        result.notes += [self._easing] if self._easing else []
+        result.notes += self._notes
         result.notes += [f"Left out: {failure}" for failure in dict.fromkeys(self.failures)]
         write_rows(
             self.folder / "results.csv",

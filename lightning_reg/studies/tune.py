@@ -52,7 +52,7 @@ def tune(
         losses = ("val_loss_calibrated", "val_loss") if study.recipe.get("calibrate", True) else ("val_loss",)
         criterion = Criterion(metric, mode, losses)
         middle = with_values(study.recipe, {grid.key: grid.values[len(grid.values) // 2] for grid in grids})
-        study.open([middle], criterion)
+        study.open([middle], criterion, shared=len(grids) > 1)
         if len(grids) == 1:
             candidates = _search_grid(study, grids[0], folds, criterion, refine)
         else:

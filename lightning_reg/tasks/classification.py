@@ -13,7 +13,7 @@ from lightning_reg.core.errors import ArgumentError
 from lightning_reg.core.metric_names import Mode
 from lightning_reg.core.task import Answers, Target, Task
 from lightning_reg.diagnostics.calibration import fit_temperature
-from lightning_reg.functional.losses import cross_entropy
+from lightning_reg.functional.losses import cross_entropy, in_parts
 from lightning_reg.functional.targets import IGNORE_INDEX, hard_labels, mixed_probabilities
 from lightning_reg.tasks.metrics import BalancedAccuracy, CalibratedLoss, Mean
 
@@ -62,7 +62,7 @@ class Classification(Task):
         metrics: dict[str, Metric] = {
             "loss": Mean(),
             "acc": MulticlassAccuracy(average="micro", **common),
-            "balanced_acc": BalancedAccuracy(average="none", **common),
+            "balanced_acc": BalancedAccuracy(self.settings["num_classes"]),
             "loss_calibrated": CalibratedLoss(),
             "ece": MulticlassCalibrationError(**common),
         }
@@ -81,7 +81,8 @@ class Classification(Task):
         for name in ("acc", "balanced_acc"):
             metrics[name].update(outputs.argmax(dim=1), labels)
         if "loss_calibrated" in metrics:
-            metrics["loss_calibrated"].update(outputs, labels)
+            for part in in_parts(outputs, labels):  # it works on many scaled copies
+                metrics["loss_calibrated"].update(*part)
         metrics["ece"].update(outputs.softmax(dim=1), labels)
 
     def calibrate(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:

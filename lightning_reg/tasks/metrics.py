@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import Metric
-from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_reg.functional.targets import IGNORE_INDEX
 
@@ -52,9 +51,25 @@ class CalibratedLoss(Mean):
         return super().compute().min()
 
 
-class BalancedAccuracy(MulticlassAccuracy):
-    """The mean recall of the classes that occur. The macro average also counts those that are only predicted."""
+class BalancedAccuracy(Metric):
+    """The mean recall of the classes that occur.
+
+    torchmetrics' macro average also counts those that are only predicted, and builds a matrix of classes by classes.
+    """
+
+    higher_is_better = True
+    hits: Tensor
+    counts: Tensor
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        for name in ("hits", "counts"):
+            self.add_state(name, torch.zeros(num_classes, dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, predicted: Tensor, labels: Tensor) -> None:
+        predicted, labels = predicted.flatten(), labels.flatten()
+        self.hits.index_add_(0, labels.clamp(min=0), (predicted == labels).long())
+        self.counts.index_add_(0, labels.clamp(min=0), (labels != IGNORE_INDEX).long())
 
     def compute(self) -> Tensor:
-        hits, _, _, misses = self._final_state()
-        return (hits / (hits + misses)).nanmean()
+        return (self.hits / self.counts).nanmean()

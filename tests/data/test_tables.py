@@ -12,7 +12,7 @@ import torch
 
 import lightning_reg as reg
 from lightning_reg import augment
-from lightning_reg.data.table_files import read_table
+from lightning_reg.data.tables.sources import read_table
 from tests.data.batches import everything, same
 
 HEADER = ["size", "price", "colour", "day", "kind"]

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import lightning_reg as reg
 from lightning_reg.cli import main
-from lightning_reg.data import table_files
+from lightning_reg.data.tabular import parsing
 from lightning_reg.recipe.recipe import load_recipe
 from lightning_reg.studies import study
 from lightning_reg.studies.ablate import paired_effect
@@ -51,8 +51,8 @@ def test_the_interval_is_students():
 
 
 def test_ablate_finds_what_hurts_and_what_does_nothing_reads_the_data_once_and_continues(trained, monkeypatch):
-    reads, readings = [], table_files._readings
-    monkeypatch.setattr(table_files, "_readings", lambda *arguments: reads.append(1) or readings(*arguments))
+    reads, read = [], parsing.read_table
+    monkeypatch.setattr(parsing, "read_table", lambda *arguments: reads.append(1) or read(*arguments))
     recipe = linear("regularize.penalty.l2=1", "regularize.max_norm.radius=1000", "wandb.project=demo")
     result = reg.ablate(recipe, 2, out="study", jobs=1)
     assert (len(trained), len(reads)) == (8, 1)

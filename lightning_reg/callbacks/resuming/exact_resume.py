@@ -1,5 +1,6 @@
 """Resuming a run as if it had never stopped."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from lightning_reg.callbacks.resuming.epoch_means import EpochMeans
 from lightning_reg.callbacks.resuming.loop_position import LoopPosition
-from lightning_reg.core.files import replacing
+from lightning_reg.core.files import check_intact, replacing
 from lightning_reg.engine import internals
 from lightning_reg.engine.loaders import dataset_generators
 from lightning_reg.engine.packages import classes
@@ -37,6 +39,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         with replacing(Path(path)) as file:
             torch.save(checkpoint, file)
 
+    def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> dict[str, Any]:
+        if zipfile.is_zipfile(path):  # a local file, in the form that torch has written since 1.6
+            check_intact(Path(path))
+        return super().load_checkpoint(path, *args, **options)
+
 
 class ExactResume(Regularizer):
     """Makes `fit(ckpt_path=...)` continue bit for bit on the CPU, and makes saving a checkpoint atomic.
@@ -53,6 +60,7 @@ class ExactResume(Regularizer):
         self._overrides = Overrides()
         self._stored: dict[str, Any] | None = None
         self._random_at_end: dict[str, Any] | None = None
+        self._means = EpochMeans()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -65,11 +73,13 @@ class ExactResume(Regularizer):
     def after_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._position.batches_done = trainer.fit_loop.batch_idx + 1
         self._position.validated = False
+        self._means.carry_on(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._position.validated = True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._means.end_epoch(trainer)
         if internals.epoch_is_complete(trainer):  # not when `max_steps` or `max_time` cut it short
             self._position = LoopPosition(trainer.current_epoch + 1)
 
@@ -86,6 +96,7 @@ class ExactResume(Regularizer):
             "generators": [(type(g).__name__, generator_state(g)) for g in _own_generators(trainer)],
             "loaders": list(map(_order_state, _loaders_and_samplers(trainer))),
             "metrics": {name: value.cpu() for name, value in trainer.callback_metrics.items()},
+            "means": {} if self._position.epoch_ended else self._means.state(trainer),
             "gradients": {
                 index: sharding.local(weight.grad).cpu()
                 for index, weight in enumerate(pl_module.parameters())
@@ -115,6 +126,7 @@ class ExactResume(Regularizer):
         processes = self._stored["processes"]
         own = processes[trainer.global_rank % len(processes)]
         trainer.callback_metrics.update(own["metrics"])
+        self._means = EpochMeans([process.get("means", {}) for process in processes], trainer.global_rank)
         self._position.reenter(trainer)
         for holder, state in zip(_loaders_and_samplers(trainer), own["loaders"], strict=False):
             _set_order_state(holder, state)

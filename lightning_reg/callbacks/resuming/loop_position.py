@@ -45,4 +45,6 @@ class LoopPosition:
         if self.epoch_ended:
             internals.reenter_between_epochs(trainer, self.plateau_step_due)
         else:
+            # Our loaders move the counters when the batch size has changed.
+            self.batches_done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
             internals.reenter_in_an_epoch(trainer, self.batches_done, self.validated)

@@ -1,7 +1,7 @@
 """Clips as log-mel spectrograms."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_reg.data.audio.decode import SUFFIXES, read_clip
-from lightning_reg.data.encoder import Encoder
+from lightning_reg.data.audio.decode import SUFFIXES, Clip, read_clip
+from lightning_reg.data.encoder import Encoder, Names
 from lightning_reg.data.folders import input_batches
+from lightning_reg.data.paths import Opening
 from lightning_reg.functional.devices import to_device
 
 _HOP_SECONDS, _WINDOW_SECONDS = 0.01, 0.025
@@ -36,19 +37,26 @@ class AudioEncoder(Encoder):
     samples: int
     mean: list[float]  # of each mel band
     std: float
+    aligns_channels: bool = False  # as format 1 did not
 
     @property
     def _hop(self) -> int:
         return round(_HOP_SECONDS * self.sample_rate)
 
-    def pad(self, clips: Sequence[np.ndarray], at_random: bool = False) -> Waves:
-        """Cut long clips, at their middle or at random, and pad short ones."""
-        places = torch.rand(len(clips)).tolist() if at_random else [0.5] * len(clips)
-        waves = np.zeros((len(clips), self.samples), np.float32)
-        for wave, clip, place in zip(waves, clips, places, strict=True):
+    def read(self, source: Any) -> Clip:
+        return read_clip(source, self.sample_rate, self.aligns_channels)
+
+    def pad(self, clips: Iterable[Clip], at_random: bool = False) -> Waves:
+        """Cut long clips, at their middle or at random, and pad short ones. They may be read one at a time."""
+        pieces = []
+        for clip in clips:
+            place = float(torch.rand(1)) if at_random else 0.5
             start = round(place * max(0, len(clip) - self.samples))
-            wave[: len(clip)] = clip[start : start + self.samples]
-        return torch.from_numpy(waves), torch.tensor([min(len(clip), self.samples) for clip in clips])
+            pieces.append(clip[start : start + self.samples].copy())  # a view would keep the whole clip
+        waves = np.zeros((len(pieces), self.samples), np.float32)
+        for wave, piece in zip(waves, pieces, strict=True):
+            wave[: len(piece)] = piece
+        return torch.from_numpy(waves), torch.tensor(list(map(len, pieces)))
 
     def spectrograms(self, waves: Tensor, lengths: Tensor) -> Waves:
         """Return N×F×T, which is 0 in the padding, and the true lengths in frames."""
@@ -65,12 +73,9 @@ class AudioEncoder(Encoder):
         mean = to_device(torch.tensor(self.mean), waves.device)
         return ((levels - mean) / self.std * real[..., None]).mT.contiguous(), frames
 
-    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
+    def batches(self, source: Any, batch_size: int, opening: Opening | None = None) -> Iterator[tuple[Names, Tensor]]:
         for names, clips in input_batches(source, SUFFIXES, batch_size):
-            yield (
-                names,
-                self.spectrograms(*self.pad([read_clip(clip, self.sample_rate) for clip in clips]))[0][:, None],
-            )
+            yield names, self.spectrograms(*self.pad(map(self.read, clips)))[0][:, None]
 
     def example(self) -> Tensor:
         return torch.randn(

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lightning_reg.augment import Normalize
 from lightning_reg.augment.primitives.cpu import as_batch
-from lightning_reg.data.encoder import Encoder
+from lightning_reg.data.encoder import Encoder, Names
 from lightning_reg.data.folders import input_batches
-from lightning_reg.data.image.decode import SUFFIXES, as_pixels, read_image
-from lightning_reg.data.image.reading import CentreCrop, in_threads
+from lightning_reg.data.image.decode import SUFFIXES, WHITE, Tones, as_pixels, read_image
+from lightning_reg.data.image.reading import CentreCrop
+from lightning_reg.data.paths import Opening
+from lightning_reg.data.threads import in_threads
 
 
 @dataclass
@@ -25,10 +27,17 @@ class ImageEncoder(Encoder):
     crop_fraction: float
     mean: list[float]
     std: list[float]
+    ranges: list[list[float]] | None = None  # see `Tones`
+    background: int = WHITE
 
     @property
     def channels(self) -> int:
         return len(self.mean)
+
+    @property
+    def tones(self) -> Tones:
+        ranges = self.ranges and tuple((low, high) for low, high in self.ranges)
+        return Tones(self.channels, ranges or None, self.background)
 
     @property
     def crop(self) -> CentreCrop:
@@ -38,14 +47,12 @@ class ImageEncoder(Encoder):
     def normalize(self) -> Normalize:
         return Normalize(tuple(self.mean), tuple(self.std))
 
-    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
-        crop, normalize = self.crop, self.normalize
+    def batches(self, source: Any, batch_size: int, opening: Opening | None = None) -> Iterator[tuple[Names, Tensor]]:
+        crop, normalize, tones = self.crop, self.normalize, self.tones
 
         def read(item: Any) -> np.ndarray:
             is_file = isinstance(item, str | Path)
-            return crop(
-                read_image(str(item), self.channels, crop.reduction) if is_file else as_pixels(item, self.channels)
-            )
+            return crop(read_image(str(item), tones, crop.reduction) if is_file else as_pixels(item, tones))
 
         for names, items in input_batches(source, SUFFIXES, batch_size):
             yield names, normalize(as_batch(np.stack(in_threads(read, items))))

@@ -1,6 +1,7 @@
 """The DataModule for images."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -17,17 +18,18 @@ from lightning_reg.augment.normalize import Deviation, Mean
 from lightning_reg.core.arguments import NonNegative, PositiveCount, checked
 from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.base import DataModule, Source, flattened, given_splits
-from lightning_reg.data.folders import groups_from_names, scan_class_folders
+from lightning_reg.data.folders import scan_class_folders
 from lightning_reg.data.image import sources
-from lightning_reg.data.image.decode import SUFFIXES
+from lightning_reg.data.image.decode import SUFFIXES, Tones, read_values
 from lightning_reg.data.image.encoder import ImageEncoder
 from lightning_reg.data.image.per_image import PerImage, library_of, stacked
 from lightning_reg.data.image.reading import CentreCrop, ImageStore, Size, WholeImage
+from lightning_reg.data.image.survey import fit_tones
 from lightning_reg.data.loader import Stages
 from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows, spread
 
-_STATISTICS_SAMPLE = 256  # images, when the training split is not in memory
+_STATISTICS_SAMPLE = 256  # images, to fit the tones on, and the statistics if the training split is not in memory
 
 
 class ImageDataModule(DataModule[ImageEncoder]):
@@ -85,9 +87,9 @@ class ImageDataModule(DataModule[ImageEncoder]):
         self._channels_last = False
         self._stores: dict[tuple[str, Any], ImageStore] = {}
 
-    @cached_property
-    def _source(self) -> tuple[sources.Images, Index]:
-        return remembered(_open, self.path, self.val_path, self.test_path, self.name, self.download, self.group)
+    def _read_source(self) -> tuple[sources.Images, Index]:
+        given = given_splits(self.path, self.val_path, self.test_path)
+        return remembered(_open, given, self.name, self.download, self.group, self._began_in)
 
     def _read_index(self) -> Index:
         return self._source[1]
@@ -108,14 +110,7 @@ class ImageDataModule(DataModule[ImageEncoder]):
         """Return `image_size`, or else the size of the training images, up to 224."""
         if self.image_size is not None:
             return as_size(self.image_size)
-        sizes = []
-
-        def note(height: int, width: int) -> float:
-            sizes.append((height, width))
-            return 8
-
-        for row in spread(self.splits["train"], 16):
-            self._source[0].read(row, 1, note)
+        sizes = list(map(self._source[0].size, spread(self.splits["train"], 16)))
         if len(set(sizes)) == 1 and max(sizes[0]) <= 256:
             return sizes[0]
         return as_size(min(224, int(np.median([min(size) for size in sizes]))))
@@ -136,16 +131,29 @@ class ImageDataModule(DataModule[ImageEncoder]):
         super()._forget_splits()
         self._stores = {}
 
-    def _fit_encoder(self) -> ImageEncoder:
+    def _crop(self) -> CentreCrop:
         size = self._own_crop_size if self.image_size is None and self._own_crop_size else self.default_size()
-        channels = self.channels or self._source[0].channels
         # Random boxes magnify, so evaluation on the full frame would show objects smaller than training did.
         scale = getattr(self._steps[0], "scale", (0.08, 1)) if self._own_crop_size else (1, 1)
-        crop = CentreCrop(size, 0.875 if scale[0] < 0.5 else 1.0)
+        return CentreCrop(size, 0.875 if scale[0] < 0.5 else 1.0)
+
+    def _given_statistics(self) -> tuple[Any, Any] | None:
         given = [(step.mean, step.std) for step in self._steps if isinstance(step, Normalize)]
         given += [step.statistics for step in self._steps if isinstance(step, PerImage) and step.statistics]
-        mean, std = next(iter(given), self.statistics) or self._measure(self._training_store(crop, channels))
-        return ImageEncoder(list(size), crop.fraction, _for_channels(mean, channels), _for_channels(std, channels))
+        return next(iter(given), self.statistics)
+
+    def _fit_encoder(self) -> ImageEncoder:
+        crop, images = self._crop(), self._source[0]
+        tones = remembered(_survey, images, self.splits["train"], self.channels or images.channels)
+        statistics = self._given_statistics() or self._measure(self._training_store(crop, tones))
+        mean, std = (_for_channels(values, tones.channels) for values in statistics)
+        ranges = None if tones.ranges is None else list(map(list, tones.ranges))
+        return ImageEncoder(list(crop.size), crop.fraction, mean, std, ranges, tones.background)
+
+    def _continued(self, stored: ImageEncoder) -> ImageEncoder:
+        crop, statistics = self._crop(), self._given_statistics() or (stored.mean, stored.std)
+        mean, std = (_for_channels(values, stored.channels) for values in statistics)
+        return replace(stored, size=list(crop.size), crop_fraction=crop.fraction, mean=mean, std=std)
 
     def _measure(self, store: ImageStore) -> tuple[np.ndarray, np.ndarray]:
         rows = self.splits["train"]
@@ -154,30 +162,30 @@ class ImageDataModule(DataModule[ImageEncoder]):
         means, deviations = moments[:, 0], moments[:, 1]
         return means.mean(axis=0), np.sqrt((deviations**2).mean(axis=0) + means.var(axis=0)).clip(1 / 255)
 
-    def _store(self, split: str, form: CentreCrop | WholeImage, channels: int) -> ImageStore:
+    def _store(self, split: str, form: CentreCrop | WholeImage, tones: Tones) -> ImageStore:
         if (split, form) not in self._stores:
             budget = self.cache_gb * 2**30 - sum(store.held_bytes for store in self._stores.values())
             self._stores[split, form] = remembered(
-                ImageStore, self._source[0], self.splits[split], channels, form, max(0, budget)
+                ImageStore, self._source[0], self.splits[split], tones, form, max(0, budget)
             )
         return self._stores[split, form]
 
-    def _training_store(self, crop: CentreCrop, channels: int) -> ImageStore:
+    def _training_store(self, crop: CentreCrop, tones: Tones) -> ImageStore:
         if self._own_crop_size is None:
-            return self._store("train", crop, channels)
+            return self._store("train", crop, tones)
         # Twice the output's side keeps full detail for boxes down to a quarter of the area.
         held_side = 2 * max(self._own_crop_size)
         return self._store(
-            "train", WholeImage() if isinstance(self._steps[0], PerImage) else WholeImage(held_side), channels
+            "train", WholeImage() if isinstance(self._steps[0], PerImage) else WholeImage(held_side), tones
         )
 
     def _make_stages(self, split: str) -> Stages:
         encoder = self.encoder
         if split != "train":
             held_already = split == "clean" and ("train", encoder.crop) in self._stores
-            store = self._store("train" if held_already else split, encoder.crop, encoder.channels)
+            store = self._store("train" if held_already else split, encoder.crop, encoder.tones)
             return Stages(store.batch, finish=_Finish(Compose([encoder.normalize]), self._channels_last))
-        store = self._training_store(encoder.crop, encoder.channels)
+        store = self._training_store(encoder.crop, encoder.tones)
         steps = list(self._steps)
         load: Callable[[Rows], Tensor] = store.batch
         if self._own_crop_size:
@@ -206,19 +214,24 @@ class ImageDataModule(DataModule[ImageEncoder]):
 
 
 def _open(
-    path: Any, val_path: Any, test_path: Any, name: sources.Name | None, download: bool, group: str | None
+    given: dict[str, Any], name: sources.Name | None, download: bool, group: str | None, began_in: int
 ) -> tuple[sources.Images, Index]:
-    given = given_splits(path, val_path, test_path)
+    path = given.get("train")
     if name is not None and not isinstance(path, Dataset):
-        given = (sources.named_set(name, path, download) or {"train": path}) | given_splits(None, val_path, test_path)
+        others = {split: source for split, source in given.items() if split != "train"}
+        given = (sources.named_set(name, path, download) or {"train": path}) | others
     are_folders = [isinstance(source, str | Path) for source in given.values()]
     if all(are_folders):
-        files, index = scan_class_folders(given, SUFFIXES)
-        index.groups = groups_from_names(files, group) if group else None
+        files, index = scan_class_folders(given, SUFFIXES, group, read_values, began_in)
         return sources.FileImages(files, 1 if name == "fashion-mnist" else 3), index
     if any(are_folders) or group:
         raise ArgumentError("group" if group else "path", "needs every split to be a folder of class folders.")
-    return sources.from_datasets(given)
+    return sources.from_datasets(given, began_in)
+
+
+def _survey(images: sources.Images, rows: Rows, channels: int) -> Tones:
+    with torch.random.fork_rng(devices=[]):
+        return fit_tones(map(images.look, spread(rows, _STATISTICS_SAMPLE)), channels)
 
 
 class _Finish:

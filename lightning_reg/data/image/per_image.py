@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_reg.augment.primitives.cpu import as_batch
 from lightning_reg.core.errors import InputError
-from lightning_reg.data.image.decode import as_pixels
+from lightning_reg.data.image.decode import Tones, as_pixels
 from lightning_reg.data.image.reading import Size
 from lightning_reg.data.loader import seeded
 
@@ -53,7 +53,7 @@ class PerImage:
 
     def images(self, images: Iterable[np.ndarray]) -> list[np.ndarray]:
         with self._own_draws():
-            return [as_pixels(self._apply(image), image.shape[2]) for image in images]
+            return [as_pixels(self._apply(image), Tones(image.shape[2])) for image in images]
 
     def __call__(self, batch: Tensor) -> Tensor:
         return stacked(self.images(batch.permute(0, 2, 3, 1).numpy()))

@@ -1,26 +1,20 @@
 """Reading rows into a batch of one size, from memory where they fit and from their source where they do not."""
 
 import math
-import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_reg.augment import RandomResizedCrop
 from lightning_reg.augment.primitives.cpu import as_batch, resize_into
-from lightning_reg.data.image.decode import Reduction
+from lightning_reg.data.image.decode import Reduction, Tones
 from lightning_reg.data.image.sources import FileImages, Images
 from lightning_reg.data.splits import Rows, spread
+from lightning_reg.data.threads import in_threads
 
 Size = tuple[int, int]
-
-_SECONDS_WORTH_A_THREAD = 2e-4
 
 
 @dataclass(frozen=True)
@@ -64,27 +58,11 @@ def _resized(image: np.ndarray, size: Size) -> np.ndarray:
     return out
 
 
-def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """Decoding lets go of the interpreter's lock, which pays unless the files are tiny. The first few tell."""
-    items, results, quickest = iter(items), [], math.inf
-    for item in islice(items, 3):
-        started = time.perf_counter()
-        results.append(function(item))
-        quickest = min(quickest, time.perf_counter() - started)
-    if quickest < _SECONDS_WORTH_A_THREAD or torch.get_num_threads() == 1:
-        return [*results, *map(function, items)]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        # A few at a time: the pool would make a future for each of a million files.
-        while some := list(islice(items, 1024)):
-            results += pool.map(function, some)
-    return results
-
-
 class ImageStore:
     """The images of one split, each brought into `form`."""
 
-    def __init__(self, source: Images, rows: Rows, channels: int, form: CentreCrop | WholeImage, budget: float) -> None:
-        self._source, self._channels, self._form = source, channels, form
+    def __init__(self, source: Images, rows: Rows, tones: Tones, form: CentreCrop | WholeImage, budget: float) -> None:
+        self._source, self._tones, self._form = source, tones, form
         self._rows = np.unique(rows)
         self._held: np.ndarray | list[np.ndarray] | None = None
         probes = spread(self._rows, 1 if isinstance(form, CentreCrop) else 16) if budget else []
@@ -102,7 +80,7 @@ class ImageStore:
         each = in_threads if isinstance(self._source, FileImages) else map  # a user's Dataset may not be thread-safe
         if isinstance(self._form, WholeImage):
             return list(each(self._decode, self._rows.tolist()))
-        held = np.empty((len(self._rows), *self._form.size, self._channels), np.uint8)
+        held = np.empty((len(self._rows), *self._form.size, self._tones.channels), np.uint8)
 
         def fill(place: int) -> None:
             held[place] = self._decode(int(self._rows[place]))
@@ -112,12 +90,12 @@ class ImageStore:
         return held
 
     def _decode(self, row: int) -> np.ndarray:
-        return self._form(self._source.read(row, self._channels, self._form.reduction))
+        return self._form(self._source.read(row, self._tones, self._form.reduction))
 
     def image(self, row: int, reduction: Reduction | None = None) -> np.ndarray:
         """Return one image. A streamed one is decoded only as finely as `reduction` asks."""
         if self._held is None:
-            return self._source.read(row, self._channels, reduction) if reduction else self._decode(row)
+            return self._source.read(row, self._tones, reduction) if reduction else self._decode(row)
         return self._held[np.searchsorted(self._rows, row)]
 
     def batch(self, rows: Rows) -> Tensor:
@@ -127,7 +105,7 @@ class ImageStore:
 
     def cropped_batch(self, crop: RandomResizedCrop, rows: Rows) -> Tensor:
         """Return a random box of each whole image, resized."""
-        out = np.empty((len(rows), *crop.size, self._channels), np.uint8)
+        out = np.empty((len(rows), *crop.size, self._tones.channels), np.uint8)
         if self.streams:
             pieces: Iterable[np.ndarray] = (self._streamed_box(crop, row) for row in rows.tolist())
         else:

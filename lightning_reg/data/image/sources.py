@@ -10,9 +10,13 @@ import numpy as np
 import torch
 
 from lightning_reg.core.errors import ArgumentError
-from lightning_reg.data.folders import Files, existing
-from lightning_reg.data.image.decode import Reduction, as_pixels, read_image
+from lightning_reg.data.copies import MOST_BYTES_DECODED, group_copies
+from lightning_reg.data.digests import of_array
+from lightning_reg.data.folders import Files
+from lightning_reg.data.image.decode import Reduction, Tones, as_pixels, opened, own_values, read_image, upright_size
+from lightning_reg.data.image.survey import Look, look_at, look_at_file
 from lightning_reg.data.labels import length_of, number_labels, read_pair
+from lightning_reg.data.paths import existing
 from lightning_reg.data.splits import Index, consecutive_rows
 
 Name = Literal["digits", "cifar10", "cifar100", "fashion-mnist"]
@@ -23,7 +27,11 @@ class Images(Protocol):
     # False when a row gives another image each time, so that holding one in memory would freeze it.
     repeatable: bool
 
-    def read(self, row: int, channels: int, reduction: Reduction) -> np.ndarray: ...
+    def read(self, row: int, tones: Tones, reduction: Reduction) -> np.ndarray: ...
+
+    def look(self, row: int) -> Look: ...
+
+    def size(self, row: int) -> tuple[int, int]: ...
 
 
 @dataclass(eq=False)
@@ -32,8 +40,15 @@ class FileImages:
     channels: int = 3
     repeatable: bool = True
 
-    def read(self, row: int, channels: int, reduction: Reduction) -> np.ndarray:
-        return read_image(self.files[row], channels, reduction)
+    def read(self, row: int, tones: Tones, reduction: Reduction) -> np.ndarray:
+        return read_image(self.files[row], tones, reduction)
+
+    def look(self, row: int) -> Look:
+        return look_at_file(self.files[row])
+
+    def size(self, row: int) -> tuple[int, int]:
+        with opened(self.files[row]) as image:
+            return upright_size(image)
 
 
 class DatasetImages:
@@ -44,18 +59,33 @@ class DatasetImages:
         self._starts = np.cumsum([0, *map(length_of, datasets)])
         probes = np.linspace(0, self._starts[-1] - 1, 16).astype(int).tolist()
         with torch.random.fork_rng(devices=[]):
-            pairs = [(as_pixels(self._image(row)), as_pixels(self._image(row))) for row in probes]
+            pairs = [(own_values(self._image(row)), own_values(self._image(row))) for row in probes]
         self.channels = max(first.shape[2] for first, _ in pairs)
-        self.repeatable = all(np.array_equal(*pair) for pair in pairs)
+        self.repeatable = all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+        self._bytes = np.mean([first.nbytes for first, _ in pairs]) * self._starts[-1]
 
     def _image(self, row: int) -> Any:
         part = int(np.searchsorted(self._starts, row, side="right")) - 1
         return read_pair(self._datasets[part], int(row - self._starts[part]))[0]
 
-    def read(self, row: int, channels: int, reduction: Reduction) -> np.ndarray:
-        pixels = as_pixels(self._image(row), channels)
+    def read(self, row: int, tones: Tones, reduction: Reduction) -> np.ndarray:
+        pixels = as_pixels(self._image(row), tones)
         reduction(*pixels.shape[:2])
         return pixels
+
+    def look(self, row: int) -> Look:
+        return look_at(self._image(row))
+
+    def size(self, row: int) -> tuple[int, int]:
+        return own_values(self._image(row)).shape[:2]
+
+    def copies(self) -> np.ndarray | None:
+        """Number the images so that copies share a number, where reading them all is possible and affordable."""
+        if not self.repeatable or self._bytes > MOST_BYTES_DECODED:
+            return None
+        with torch.random.fork_rng(devices=[]):
+            pairs = (read_pair(dataset, row) for dataset in self._datasets for row in range(len(dataset)))
+            return group_copies(np.array([of_array(own_values(image)) for image, _ in pairs], np.uint64), None)
 
 
 @dataclass
@@ -71,11 +101,12 @@ class _Arrays:
         return self.images[row], int(self.targets[row])
 
 
-def from_datasets(given: dict[str, Any]) -> tuple[Images, Index]:
+def from_datasets(given: dict[str, Any], began_in: int) -> tuple[Images, Index]:
     images = DatasetImages(list(given.values()))
     labels = [label for dataset in given.values() for label in _labels(dataset)]
     targets, classes = number_labels(labels, getattr(given["train"], "classes", None))
-    return images, Index(targets, classes, consecutive_rows({split: len(d) for split, d in given.items()}))
+    rows = consecutive_rows({split: len(dataset) for split, dataset in given.items()})
+    return images, Index(targets, classes, rows, images.copies() if began_in > 1 else None)
 
 
 def _labels(dataset: Any) -> list[Any]:

@@ -3,10 +3,10 @@
 One-hot rows can be mixed, which mixes the categories' embeddings. Their codes never could.
 """
 
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,20 @@ import torch
 from torch import Tensor
 
 from lightning_reg.core.errors import InputError
-from lightning_reg.data.cells import MISSING, as_days, as_numbers, unit_of
-from lightning_reg.data.encoder import Encoder
-from lightning_reg.data.table_files import Table, plain, read_chunks
+from lightning_reg.data.encoder import Encoder, Names
+from lightning_reg.data.notes import listed, note
+from lightning_reg.data.paths import Opening
+from lightning_reg.data.tables.dates import as_days, as_hours
+from lightning_reg.data.tables.header import Sought
+from lightning_reg.data.tables.identifiers import identifiers_in
+from lightning_reg.data.tables.numbers import Numbers, as_numbers, decimal_point
+from lightning_reg.data.tables.sources import read_parts
+from lightning_reg.data.tables.spellings import meant_spellings
+from lightning_reg.data.tables.table import MISSING, Cells, Table, plain
 
 MOST_CATEGORIES = 256  # in a column; rarer ones, like unseen ones, give all zeros
 _DATE_PARTS = ("day", "weekday", "sine of the season", "cosine of the season", "hour")
+_TIME_PARTS = ("hour", "sine of the time", "cosine of the time")
 _ROWS_A_BIN = 100  # so that its weights can be learnt
 _FURTHEST = 1e4  # standard deviations
 
@@ -28,13 +36,18 @@ def _category(cell: str) -> str:
     return "" if cell.casefold() in MISSING else plain(cell).removesuffix(".0").rstrip(".")
 
 
+def _as_spelt(cell: str) -> str:
+    return cell if _category(cell) else ""
+
+
 def _bin_edges(values: np.ndarray) -> list[float]:
     """Return every value of a column that repeats a few, such as prices, and quantiles of any other."""
-    distinct = np.unique(values)
-    if len(distinct) <= min(MOST_CATEGORIES, len(values) // _ROWS_A_BIN):
-        return distinct.tolist()
-    shares = np.linspace(0, 1, 1 + int(np.clip(len(values) // _ROWS_A_BIN, 2, 16)))
-    return np.unique(np.quantile(values, shares, method="nearest")).tolist()
+    values = np.sort(values)
+    is_new = np.append(True, values[1:] != values[:-1])
+    if is_new.sum() <= min(MOST_CATEGORIES, len(values) // _ROWS_A_BIN):
+        return values[is_new].tolist()
+    shares = np.linspace(0, 1, 1 + min(max(len(values) // _ROWS_A_BIN, 2), 16))
+    return sorted(set(values[np.rint(shares * (len(values) - 1)).astype(int)].tolist()))
 
 
 @dataclass
@@ -46,17 +59,26 @@ class TabularEncoder(Encoder):
     categories: dict[str, list[str]]
     decimal: str | None = None
     header: list[str] | None = None
-    encoding: str = "utf-8-sig"
     units: dict[str, str] = field(default_factory=dict)  # of the numbers
     # For each continuous value.
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
     bin_edges: list[list[float]] = field(default_factory=list)
     flagged: list[int] = field(default_factory=list)
+    # Format 1 has none of these.
+    times: list[str] = field(default_factory=list)
+    currencies: dict[str, str] = field(default_factory=dict)  # of the numbers
+    cased: list[str] = field(default_factory=list)  # the columns in whose categories letter case counts
+    identifiers: list[str] = field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.numbers, *self.dates, *self.times, *self.categories]
 
     @property
     def continuous_names(self) -> list[str]:
-        return [*self.numbers, *(f"{name}: {part}" for name in self.dates for part in _DATE_PARTS)]
+        dates = (f"{name}: {part}" for name in self.dates for part in _DATE_PARTS)
+        return [*self.numbers, *dates, *(f"{name}: {part}" for name in self.times for part in _TIME_PARTS)]
 
     @property
     def feature_names(self) -> list[str]:
@@ -64,84 +86,106 @@ class TabularEncoder(Encoder):
         one_hot = [f"{name} = {value or 'missing'}" for name, values in self.categories.items() for value in values]
         return [*names, *(f"{names[place]} is missing" for place in self.flagged), *one_hot]
 
-    @property
+    @cached_property
     def scales(self) -> np.ndarray:
         """1/std, and 0 for a column that was constant: the model has learnt nothing about it."""
         return np.array([1 / std if std else 0.0 for std in self.std])
 
-    def continuous(self, table: Table) -> np.ndarray:
-        """Return the numbers and the parts of the dates as they are, with NaN for missing ones."""
-        columns = [as_numbers(table, name, self.decimal) for name in self.numbers]
-        for name, values in zip(self.numbers, columns, strict=True):
-            unit, trained = unit_of(table.column(name)), self.units.get(name, "")
-            # A bare number is taken to be in training's unit, but 50 and 50% may or may not be the same.
-            if unit != trained and (unit or trained == "%") and not np.isnan(values).all():
-                raise InputError(
-                    f"{table.name}, column {name!r}: the unit is {unit or 'none'}, but in training it was "
-                    f"{trained or 'none'}."
-                )
-        for name, form in self.dates.items():
-            days, _ = as_days(table, name, form)
+    def measures(self, table: Table) -> dict[str, np.ndarray]:
+        """Return the numbers, the dates in days and the times in hours, with NaN for missing ones."""
+        decimal = decimal_point(table) or self.decimal
+        found = {}
+        for name in self.numbers:
+            numbers = as_numbers(table, name, decimal, exact=name in self.currencies)
+            self._check_unit(table, name, numbers)
+            found[name] = numbers.values
+        found |= {name: as_days(table, name, form)[0] for name, form in self.dates.items()}
+        return found | {name: as_hours(table, name) for name in self.times}
+
+    def _check_unit(self, table: Table, name: str, numbers: Numbers) -> None:
+        unit, trained = numbers.unit, self.units.get(name, "")
+        if numbers.currency and unit == trained and self.currencies.get(name):
+            unit, trained = numbers.currency, self.currencies[name]
+        # A bare number is taken to be in training's unit, but 50 and 50% may or may not be the same.
+        if unit != trained and (unit or trained == "%") and np.nan_to_num(numbers.values).any():
+            raise InputError(
+                f"{table.name}, column {name!r}: the unit is {unit or 'none'}, but in training it was "
+                f"{trained or 'none'}."
+            )
+
+    def continuous(self, measures: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+        """Return a row for each sample, with the parts of its dates and times."""
+        columns = [measures[name] for name in self.numbers]
+        for days in (measures[name] for name in self.dates):
             season = 2 * np.pi * days / 365.2425
             columns += [days, (days // 1 + 3) % 7, np.sin(season), np.cos(season), days % 1 * 24]
-        return np.array(columns).reshape(len(columns), len(table)).T
+        for hours in (measures[name] for name in self.times):
+            columns += [hours, np.sin(2 * np.pi * hours / 24), np.cos(2 * np.pi * hours / 24)]
+        return np.array(columns).reshape(len(columns), count).T
 
-    def codes(self, table: Table) -> np.ndarray:
+    def codes(self, categorical: Mapping[str, Cells], count: int) -> np.ndarray:
         """Return each category's place among the one-hot values, or −1."""
-        columns, start = [], 0
-        for name, values in self.categories.items():
+        codes, start, cased = np.empty((count, len(self.categories)), np.int32), 0, set(self.cased)
+        for column, (name, values) in enumerate(self.categories.items()):
             places = {value: start + place for place, value in enumerate(values)}
-            cells = table.column(name)
-            by_cell = {cell: places.get(_category(cell), -1) for cell in set(cells)}
-            columns.append([by_cell[cell] for cell in cells])
+            key, cells = _as_spelt if name in cased else _category, categorical[name]
+            if name in cased:  # a new spelling still counts where it can only mean one value
+                shared = Counter(map(_category, values))
+                places = {_category(v): p for v, p in places.items() if shared[_category(v)] == 1} | places
+                places |= {t: places[k] for t in cells.texts if t not in places and shared[k := _category(t)] == 1}
+            codes[:, column] = cells.spread([places.get(key(text), -1) for text in cells.texts])
             start += len(values)
-        return np.array(columns, np.int32).reshape(len(columns), len(table)).T
+        return codes
 
-    def fit(self, continuous: np.ndarray, categorical: dict[str, Sequence[str]]) -> None:
-        """Learn from the training rows."""
+    def fit(self, continuous: np.ndarray, categorical: Mapping[str, Cells], rows: np.ndarray) -> None:
+        """Learn from the training `rows`."""
         for place, column in enumerate(continuous.T):
-            values = column[~np.isnan(column)] if not np.isnan(column).all() else np.zeros(1)
-            self.mean.append(float(values.mean()))
-            self.std.append(float(values.std()) if np.ptp(values) else 0.0)
-            values = (values - self.mean[-1]) * self.scales[-1]
-            self.bin_edges.append(_bin_edges(values.astype(np.float32)))
-            if np.isnan(column).any():
+            values = column[rows]
+            if (is_missing := np.isnan(values)).any():
                 self.flagged.append(place)
+                values = np.zeros(1) if is_missing.all() else values[~is_missing]
+            mean, std = float(values.mean()), float(values.std()) if np.ptp(values) else 0.0
+            self.mean.append(mean)
+            self.std.append(std)
+            self.bin_edges.append(_bin_edges(((values - mean) * (1 / std if std else 0.0)).astype(np.float32)))
         for name, cells in categorical.items():
-            counts: Counter[str] = Counter()
-            for cell, count in Counter(cells).items():
-                counts[_category(cell)] += count
-            ranked = sorted(counts, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES]
-            self.categories[name] = sorted(value for value in ranked if counts[value] > 1)  # a lone value is a name
-            if sum(counts[value] for value in self.categories[name]) < len(cells) / 2:
-                warnings.warn(
-                    f"Most values of {name!r} are rare, such as {cells[0][:40]!r}, so that column teaches little.",
-                    stacklevel=1,
-                )
+            self._fit_categories(name, cells.counts(rows))
+
+    def _fit_categories(self, name: str, spelt: dict[str, int]) -> None:
+        if meant := meant_spellings(spelt, _category):
+            self.cased.append(name)
+            note(f"In the column {name!r} letter case counts, as {listed(meant)} are each used throughout.")
+        counts: Counter[str] = Counter()
+        for text, count in spelt.items():
+            counts[_as_spelt(text) if meant else _category(text)] += count
+        ranked = sorted(counts, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES]
+        self.categories[name] = sorted(value for value in ranked if counts[value] > 1)  # a lone value is a name
+        if sum(counts[value] for value in self.categories[name]) < counts.total() / 2:
+            note(f"Most values of {name!r} are rare, such as {ranked[-1][:40]!r}, so that column teaches little.")
 
     def features(self, continuous: np.ndarray, codes: np.ndarray) -> Tensor:
         one_hot = np.zeros((len(codes), 1 + sum(map(len, self.categories.values()))), np.float32)
         np.put_along_axis(one_hot, codes, 1, axis=1)  # −1 lands in the spare last column
         standard = np.nan_to_num((continuous - self.mean) * self.scales).clip(-_FURTHEST, _FURTHEST)
         parts = [standard, np.isnan(continuous[:, self.flagged]), one_hot[:, :-1]]
-        return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
+        return torch.from_numpy(np.ascontiguousarray(np.concatenate(parts, axis=1, dtype=np.float32)))
 
-    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
-        if isinstance(source, np.ndarray | Tensor):
-            if source.ndim != 2 or source.shape[1] != len(self.numbers) or self.dates or self.categories:
-                raise InputError(
-                    "This model takes rows with the columns "
-                    f"{', '.join([*self.numbers, *self.dates, *self.categories])}."
-                )
-            parts: Any = [(np.asarray(source, np.float64), np.zeros((len(source), 0), np.int32))]
-        else:
-            tables = read_chunks(
-                source, [*self.numbers, *self.dates, *self.categories], self.header, self.encoding, 16_384
-            )
-            parts = ((self.continuous(table), self.codes(table)) for table in tables)
-        for continuous, codes in parts:
+    def batches(self, source: Any, batch_size: int, opening: Opening | None = None) -> Iterator[tuple[Names, Tensor]]:
+        for names, continuous, codes in self._parts(source, opening or Opening()):
             for start in range(0, len(codes), batch_size):
-                yield None, self.features(continuous[start : start + batch_size], codes[start : start + batch_size])
+                rows = slice(start, start + batch_size)
+                yield {name: cells[rows] for name, cells in names.items()}, self.features(continuous[rows], codes[rows])
+
+    def _parts(self, source: Any, opening: Opening) -> Iterator[tuple[Names, np.ndarray, np.ndarray]]:
+        if isinstance(source, np.ndarray | Tensor):
+            if source.ndim != 2 or source.shape[1] != len(self.numbers) or self.columns != self.numbers:
+                raise InputError(f"This model takes rows with the columns {', '.join(self.columns)}.")
+            yield {}, np.asarray(source, np.float64), np.zeros((len(source), 0), np.int32)
+            return
+        tables = read_parts(source, Sought(self.columns, self.header), opening)
+        for table, names in identifiers_in(tables, self.identifiers):
+            codes = self.codes({name: table.cells(name) for name in self.categories}, len(table))
+            yield names, self.continuous(self.measures(table), len(table)), codes
 
     def example(self) -> Tensor:
         return torch.rand(2, len(self.feature_names), generator=torch.Generator().manual_seed(0))

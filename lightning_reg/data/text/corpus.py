@@ -1,5 +1,7 @@
 """The DataModule for running text."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,14 +15,16 @@ from torch import Tensor
 
 from lightning_reg.augment import Compose
 from lightning_reg.core.arguments import AtLeastTwo, checked
-from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data.base import DataModule, given_splits
-from lightning_reg.data.folders import existing
 from lightning_reg.data.loader import Stages
 from lightning_reg.data.memo import remembered
+from lightning_reg.data.paths import UTF_8, existing, open_text
 from lightning_reg.data.splits import Index, Rows, consecutive_rows
 from lightning_reg.data.text.tokenizer import TextEncoder, token_steps, train_tokenizer
 from lightning_reg.functional.targets import IGNORE_INDEX
+
+_PIECE = 500  # characters
+_BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)|(?<=[^\W_])[^\w\]]")
 
 
 @dataclass
@@ -67,15 +71,14 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
         transform: Any = None,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
-        encoding: str = "utf-8-sig",
+        encoding: str = UTF_8,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         self.context, self.vocab_size, self.transform, self.encoding = context, vocab_size, transform, encoding
         self._given = given_splits(path, val_path, test_path)
 
-    @cached_property
-    def _texts(self) -> dict[str, str]:
+    def _read_source(self) -> dict[str, str]:
         texts = {split: _read(path, split, self.encoding) for split, path in self._given.items()}
         for split, fraction in (("test", self.test_fraction), ("val", self.val_fraction)):
             if split not in texts:
@@ -84,10 +87,10 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
         return texts
 
     def _fit_encoder(self) -> CorpusEncoder:
-        return CorpusEncoder(remembered(_train, self._texts["train"], self.vocab_size), self.context)
+        return CorpusEncoder(remembered(_train, self._source["train"], self.vocab_size), self.context)
 
     def _read_index(self) -> Index:
-        windows = {split: self._windows(text) for split, text in self._texts.items()}
+        windows = {split: self._windows(text) for split, text in self._source.items()}
         tokens = np.concatenate(list(windows.values())).astype(np.int64)
         self._inputs = tokens[:, :-1]
         targets = np.where(tokens[:, 1:] == self.encoder.pad_id, IGNORE_INDEX, tokens[:, 1:])
@@ -96,7 +99,8 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
     def _windows(self, text: str) -> np.ndarray:
         """Return rows of `context + 1` tokens that overlap by one, so that every token is predicted once."""
         whole = CorpusEncoder(self.encoder.tokenizer_json, max_length=2**31)
-        tokens = np.concatenate([np.zeros(0, np.int32), *whole.ids(text.splitlines(keepends=True))])
+        pieces = list(_pieces(text)) if self._began_in > 1 else text.splitlines(keepends=True)
+        tokens = np.concatenate([np.zeros(0, np.int32), *whole.ids(pieces)])
         if len(tokens) < 2:
             return np.zeros((0, self.context + 1), np.int32)
         tokens = np.pad(tokens, (0, (1 - len(tokens)) % self.context), constant_values=self.encoder.pad_id)
@@ -106,10 +110,6 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
         steps = token_steps(self._transforms_by_stage("tokens")["tokens"], self.encoder)
         self.index  # noqa: B018  (makes the inputs)
         return Stages(partial(_take, self._inputs), Compose(steps if split == "train" else []))
-
-    def _adopt(self, encoder: CorpusEncoder) -> None:
-        super()._adopt(encoder)
-        del self.index, self.splits  # other tokens make other windows
 
     @property
     def task_name(self) -> str:
@@ -121,17 +121,28 @@ class CorpusDataModule(DataModule[CorpusEncoder]):
 
 
 def _read(path: str | Path, split: str, encoding: str) -> str:
-    argument = "path" if split == "train" else f"{split}_path"
-    try:
-        return existing(path, argument).read_text(encoding=encoding)
-    except (UnicodeError, LookupError, IsADirectoryError):
-        raise ArgumentError(
-            argument, f"{str(path)!r} is not a text file in {encoding}. Save it as UTF-8, or set data.encoding."
-        ) from None
+    file = existing(path, "path" if split == "train" else f"{split}_path")
+    with open_text(file, encoding) as opened:
+        return opened.read()
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Yield the lines, and long ones in pieces: a tokenizer needs a hundred times the memory of its input.
+
+    A piece ends after a word, where the tokenizer would cut anyway, so the tokens are the same.
+    """
+    for line in text.splitlines(keepends=True):
+        start = 0
+        while len(line) - start > 2 * _PIECE:
+            gap = _BETWEEN_WORDS.search(line, start + _PIECE, start + 2 * _PIECE)
+            end = gap.start() if gap else start + 2 * _PIECE
+            yield line[start:end]
+            start = end
+        yield line[start:]
 
 
 def _train(text: str, vocab_size: int) -> str:
-    return train_tokenizer(text.splitlines(keepends=True), vocab_size, lossless=True)
+    return train_tokenizer(_pieces(text), vocab_size, lossless=True)
 
 
 def _take(inputs: np.ndarray, rows: Rows) -> Tensor:

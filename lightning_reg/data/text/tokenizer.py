@@ -15,9 +15,11 @@ from torch import Tensor
 from lightning_reg.core.errors import ArgumentError, InputError, first_line
 from lightning_reg.core.extras import require
 from lightning_reg.core.strength import copy_sharing_levels
-from lightning_reg.data.encoder import Encoder
-from lightning_reg.data.folders import existing
-from lightning_reg.data.table_files import read_chunks
+from lightning_reg.data.encoder import Encoder, Names
+from lightning_reg.data.paths import Opening, existing, open_text, suffix_of
+from lightning_reg.data.tables.header import Sought
+from lightning_reg.data.tables.identifiers import identifiers_in
+from lightning_reg.data.tables.sources import read_parts
 
 _SPECIAL = ["[PAD]", "[UNK]", "[MASK]"]
 
@@ -32,7 +34,6 @@ class TextEncoder(Encoder):
     mask_id: int = 2
     column: str | None = None
     header: list[str] | None = None
-    encoding: str = "utf-8-sig"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -62,24 +63,26 @@ class TextEncoder(Encoder):
             target[: len(row)] = row
         return torch.from_numpy(batch)
 
-    def batches(self, source: Any, batch_size: int) -> Iterator[tuple[list[str] | None, Tensor]]:
-        texts = self._texts(source)
-        while batch := list(islice(texts, batch_size)):
-            yield None, self.pad(self.ids(batch))
+    def batches(self, source: Any, batch_size: int, opening: Opening | None = None) -> Iterator[tuple[Names, Tensor]]:
+        for names, texts in self._parts(source, opening or Opening(), batch_size):
+            for start in range(0, len(texts), batch_size):
+                rows = slice(start, start + batch_size)
+                yield {name: cells[rows] for name, cells in names.items()}, self.pad(self.ids(texts[rows]))
 
-    def _texts(self, source: Any) -> Iterator[str]:
-        if isinstance(source, str | Path) and Path(source).suffix.lower() == ".txt":
-            with existing(source, "input").open(encoding=self.encoding) as file:
-                yield from (line.strip() for line in file)
+    def _parts(self, source: Any, opening: Opening, size: int) -> Iterator[tuple[Names, list[str]]]:
+        if isinstance(source, str | Path) and suffix_of(source) == ".txt":
+            with open_text(existing(source, "input"), opening.encoding) as file:
+                yield from self._parts(file, opening, size)
         elif isinstance(source, str | Path) or hasattr(source, "columns"):
             column = self.column or "text"
-            for table in read_chunks(source, [column], self.header, self.encoding, 4096):
-                yield from table.column(column)
+            for table, names in identifiers_in(read_parts(source, Sought([column], self.header), opening), []):
+                yield names, table.cells(column).by_row()
         else:
-            for text in source:
-                if not isinstance(text, str):
-                    raise InputError(f"A text model takes a file or strings, got a {type(text).__name__}.")
-                yield text.strip()
+            remaining = iter(source)
+            while texts := list(islice(remaining, size)):
+                for other in (text for text in texts if not isinstance(text, str)):
+                    raise InputError(f"A text model takes a file or strings, got a {type(other).__name__}.")
+                yield {}, [text.strip() for text in texts]
 
     def example(self) -> Tensor:
         return torch.randint(self.vocab_size, (2, min(8, self.max_length)), generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,1 @@
+"""Tables, for the tabular and the text DataModule: reading them, and telling what their cells hold."""

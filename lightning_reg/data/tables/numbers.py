@@ -1,0 +1,187 @@
+"""Reading cells as numbers. Where a column can be read in two ways, nothing is guessed."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_reg.core.errors import InputError
+from lightning_reg.data.tables.table import MISSING_NUMBER, TEXT, Cells, Table, as_floats, is_numeric
+
+# A column with at least this share of numbers or dates is one, and its other cells are mistakes.
+_MOSTLY = 0.8
+_MANY_VALUES = 30
+_SAMPLE = 2000
+
+_CURRENCY = re.compile(r"\s*([A-Z]{0,2}[$]|[€£¥₹¢₩₽₺₪₫฿₴₦]|^(?:USD|EUR|GBP|CHF|JPY))\s*")
+_UNIT = re.compile(r"(?<=\d)\s+[^\W\d][\w/²³]{0,5}$|(?<=\d)\s*(°[CF]?|[kcmµ]?[gm]|m?[ls])$")
+_PATTERNS = {
+    point: rf"[-+]?(([1-9]\d{{0,2}}([{group}'’ ]\d{{2,3}})*[{group}'’ ]\d{{3}}|\d+)([{point}]\d*)?|[{point}]\d+)"
+    r"([eE][-+]?\d+)?"
+    for point, group in (".,", ",.")
+}
+_NUMBER = {point: re.compile(pattern) for point, pattern in _PATTERNS.items()}
+_TO_PLAIN = {".": str.maketrans("", "", ",'’ "), ",": str.maketrans(",", ".", ".'’ ")}
+_FITS_BOTH = r"^-?(\d+|[1-9]\d{0,2}[.,]\d{3})$"
+_DROPPED_IN_FORMAT_1 = re.compile(r"[$€£¥₹\s'’]")
+_CODE = re.compile(r"(?=.*\d)(?=.*[A-HJ-NP-Z])|\d+[-/]\d")  # a lone O or I is a mistyped digit
+
+
+class _Amount(NamedTuple):
+    values: dict[str, float]  # by each decimal separator that it can be read with
+    unit: str
+    currency: str
+
+
+@dataclass
+class Numbers:
+    values: np.ndarray  # NaN for gaps
+    unit: str = ""
+    currency: str = ""
+
+
+def _amount(cell: str, exact: bool = True) -> _Amount:
+    found = _UNIT.search(cell)
+    text, unit = (cell[: found.start()], found[0].strip()) if found else (cell, "")
+    text = unicodedata.normalize("NFKC", text).replace("−", "-")
+    if not exact:
+        text = _DROPPED_IN_FORMAT_1.sub("", text)
+    if "%" in text:
+        text, unit = text.replace("%", "").strip(), "%"
+    currency = "".join(_CURRENCY.findall(text))
+    text = _CURRENCY.sub("", text) if currency else text
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1].strip()}"
+    elif text.endswith("-"):
+        text = f"-{text[:-1].strip()}"
+    elif text.startswith(("- ", "+ ")):
+        text = text.replace(" ", "", 1)
+    whole = 100 if unit == "%" else 1
+    values = {p: float(text.translate(_TO_PLAIN[p])) / whole for p, number in _NUMBER.items() if number.fullmatch(text)}
+    return _Amount(values, unit, currency)
+
+
+def present(texts: Collection[str]) -> list[str]:
+    return [text for text in texts if text.casefold() not in MISSING_NUMBER]
+
+
+def sampled(column: pa.Array, size: int = _SAMPLE) -> dict[str, int]:
+    """Count the texts in an even sample of a column, but for its gaps."""
+    column = column.drop_null()
+    counts = Cells.of(column.take(np.arange(0, len(column), max(1, len(column) // size)))).counts()
+    if not present(counts):
+        counts = Cells.of(column).counts()
+    return {text: counts[text] for text in present(counts)}
+
+
+def mostly(counts: dict[str, int], test: Callable[[str], object]) -> bool:
+    """Whether most cells pass. One stray word among a few values that repeat often does not change that."""
+    passing = [count for text, count in counts.items() if test(text)]
+    # Many different values that pass would each be a category of their own, and say nothing.
+    needed = _MOSTLY if len(passing) <= _MANY_VALUES else 1 - _MOSTLY
+    return bool(passing) and sum(passing) >= needed * sum(counts.values())
+
+
+def holds_numbers(table: Table, name: str) -> bool:
+    column = table.column(name)
+    if column.type != TEXT:
+        return is_numeric(column)
+    if (values := table.floats(name)) is not None:
+        return not np.isnan(values).all() and not (_are_whole(values) and _has_leading_zeros(column))
+    sample = sampled(column)
+    amounts = {text: _amount(text) for text in sample}
+    if not mostly(sample, lambda text: amounts[text].values) or _has_leading_zeros(column):
+        return False
+    if len(sample) <= _MANY_VALUES and _odd_one(amounts):
+        return False  # as categories, "$10" and "€10" stay different
+    is_digits = pc.ascii_is_decimal(column)
+    if is_digits.true_count < sum(text.isdecimal() for text in sample) or not any(map(str.isdecimal, sample)):
+        return True
+    return not _are_codes(present(Cells.of(column.filter(pc.invert(is_digits))).texts)[:_SAMPLE])
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return not (values > np.floor(values)).any()
+
+
+def _has_leading_zeros(column: pa.Array) -> bool:
+    suspects = column.filter(pc.and_(pc.starts_with(column, "0"), pc.ascii_is_decimal(column)))
+    return len(suspects) > 0 and pc.max(pc.binary_length(suspects)).as_py() > 1
+
+
+def _are_codes(others: list[str]) -> bool:
+    """Whether the cells that stand among whole numbers, such as "A/5 21171", show them to be codes too."""
+    codes = sum(bool(_CODE.match(text)) and not _amount(text).values for text in others)
+    return codes > len(others) / 2
+
+
+def _odd_one(amounts: dict[str, _Amount]) -> tuple[str, str] | None:
+    """Return two cells in different units or currencies. Zero is the same in all, and a currency may be left off."""
+    units = {a.unit: text for text, a in reversed(amounts.items()) if a.values and (a.unit or any(a.values.values()))}
+    currencies = {a.currency: text for text, a in reversed(amounts.items()) if a.values and a.currency}
+    for examples in (units, currencies):
+        if len(examples) > 1:
+            first, second, *_ = (text for text in amounts if text in examples.values())
+            return first, second
+    return None
+
+
+def decimal_point(table: Table) -> str | None:
+    """Return the decimal separator, if some number in the table can be read with only one."""
+    for column in table.columns.values():
+        if column.type != TEXT or not pc.match_substring_regex(column[:_SAMPLE], _FITS_BOTH).false_count:
+            continue
+        points: set[str] = set()
+        for text in present(Cells.of(column[:_SAMPLE]).texts):
+            fitting = _amount(text).values
+            points |= set(fitting) if len(fitting) == 1 else set()
+            if not fitting or len(points) > 1:
+                break
+        else:
+            if points:
+                return points.pop()
+    return None
+
+
+def as_numbers(table: Table, name: str, decimal: str | None, exact: bool = True) -> Numbers:
+    """Read a column. `decimal` settles the cells that can be read with either separator.
+
+    Without `exact`, signs and apostrophes are dropped unseen, as the models of format 1 learnt their columns.
+    """
+    column, values = table.column(name), table.floats(name)
+    if decimal == "," and column.type == TEXT:
+        has_dots = pc.match_substring(column, ".").true_count
+        values = None if has_dots else as_floats(pc.replace_substring(column, ",", "."))
+    if values is not None and not np.isinf(values).any():
+        return Numbers(values)
+
+    cells = table.cells(name)
+    amounts = {text: _amount(text, exact) for text in present(cells.texts)}
+
+    def refusal(text: str, problem: str) -> InputError:
+        return InputError(f"{table.where(cells.first_row(text), name)}: {problem}")
+
+    mend = "Mend it, or for training list a feature in data.categorical or data.drop."
+    failing = {point: [text for text, amount in amounts.items() if point not in amount.values] for point in ".,"}
+    points = [point for point, texts in failing.items() if not texts]
+    if not points:
+        text = min(failing.values(), key=len)[0]
+        raise refusal(text, f"{text!r} is not a number like the others. {mend}")
+    if odd := _odd_one(amounts if exact else {t: a for t, a in amounts.items() if a.unit not in ("", "%")}):
+        raise refusal(odd[1], f"{odd[1]!r} is not in the unit of {odd[0]!r}. {mend}")
+    point = decimal if decimal in points else points[0]
+    if len(points) > 1 and not decimal and (unclear := next((text for text in amounts if "," in text), None)):
+        raise refusal(
+            unclear, f"the comma in {unclear!r} may mark thousands or decimals. Set data.decimal to '.' or ','."
+        )
+    values = cells.spread([amounts[text].values[point] if text in amounts else np.nan for text in cells.texts], float)
+    if np.isinf(values).any():
+        text = cells.texts[cells.places[np.isinf(values).argmax()]]
+        raise refusal(text, f"{text!r} is too large for a number. {mend}")
+    units = [amount.unit for amount in amounts.values() if amount.unit or not exact]
+    return Numbers(values, next(iter(units), ""), max((amount.currency for amount in amounts.values()), default=""))

@@ -1,0 +1,50 @@
+"""Telling a last row of totals from a sample."""
+
+import re
+
+import numpy as np
+
+from lightning_reg.core.errors import InputError
+from lightning_reg.data.tables.table import Table, as_text, plain
+
+_LABEL = re.compile(r"((grand|sub) ?)?totals?|sum|summe|gesamt(summe)?|totale|totaal|average|mean")
+_FEWEST_TERMS, _SURE_TERMS = 3, 10
+
+
+def refuse_totals(table: Table, sums: dict[str, float]) -> None:
+    """Refuse a last row that is named as a total, or that adds up its columns.
+
+    `sums` holds each column's sum over the earlier parts of the same table, and is brought up to date.
+    """
+    terms = {name: count for name in table.columns if (count := _terms_added_up(table, name, sums))}
+    last = {name: as_text(column[-1].as_py()) for name, column in table.columns.items()}
+    name = next((name for name, cell in last.items() if cell), "")
+    is_named = bool(name and _LABEL.fullmatch(plain(last[name]).rstrip(":"))) and _stands_out(table, name, last)
+    if is_named or len(terms) > 1 or sum(terms.values()) >= _SURE_TERMS:
+        name = name if is_named else next(iter(terms))
+        raise InputError(
+            f"{table.where(len(table) - 1, name)}: {last[name]!r} marks a row of totals, which is not a sample. "
+            "Remove it."
+        )
+
+
+def _terms_added_up(table: Table, name: str, sums: dict[str, float]) -> int:
+    """Return how many values the last cell is the sum of, or 0 if it is not, or could be by chance."""
+    values = table.floats(name)
+    if values is None or np.isinf(values).any():
+        return 0
+    above, last = values[:-1], values[-1]
+    total = sums.get(name, 0.0) + float(np.nansum(above))
+    sums[name] = total + float(np.nan_to_num(last))
+    if not abs(last - total) <= 1e-9 * abs(total):
+        return 0
+    sizes = np.abs(above[np.nan_to_num(above) != 0])
+    is_telling = len(sizes) >= _FEWEST_TERMS and (abs(last) > sizes.max() > -np.nanmin(above) or last % 1)
+    return len(sizes) if is_telling else 0
+
+
+def _stands_out(table: Table, name: str, last: dict[str, str]) -> bool:
+    """A sample may be named "Total" too. A total has a name of its own, and a gap where the samples have none."""
+    if len(table) <= _FEWEST_TERMS or table.cells(name).first_row(last[name]) < len(table) - 1:
+        return False
+    return any(not cell and table.columns[other].null_count < len(table) / 2 for other, cell in last.items())
