@@ -36,5 +36,10 @@ def of_rows(columns: Iterable[np.ndarray], count: int) -> np.ndarray:
 
 def numbered(digests: np.ndarray) -> np.ndarray:
     """Give equal digests one number, counting in order of appearance."""
-    _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse]
+    order = np.argsort(digests)
+    is_new = np.append(True, np.diff(digests[order]) != 0)
+    if is_new.all():
+        return np.arange(len(digests))
+    first = np.empty_like(order)
+    first[order] = np.minimum.reduceat(order, np.flatnonzero(is_new))[is_new.cumsum() - 1]
+    return (first == np.arange(len(first))).cumsum()[first] - 1

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.data.names import words_in
 from lightning_reg.data.notes import listed, note
 
 _SPLIT_WORDS = {
@@ -23,13 +24,9 @@ _MASK_WORDS |= {"segmentation", "segmentations", "groundtruth"}
 Listing = Mapping[Path, Sequence[str]]  # folders, with the names of those in each
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+", name)]
-
-
 def _split_named_by(folder: Path, holds_classes: bool) -> str | None:
     """Take `trainset`, `seg_train` and `Test_Set` too, but not a class such as `test tube`, which holds files."""
-    words = [word for word in _words(folder.name) if not re.fullmatch(rf"{_FILLERS}|\d+", word)]
+    words = [word for word in words_in(folder.name) if not re.fullmatch(rf"{_FILLERS}|\d+", word)]
     splits = [s for s, names in _SPLIT_WORDS.items() for w in words if re.fullmatch(f"({names})({_FILLERS})?", w)]
     return splits[0] if len(splits) == 1 and (len(words) == 1 or holds_classes) else None
 
@@ -61,7 +58,7 @@ def _refuse_parts(folders: Listing, has_split_names: bool, are_all_splits: bool)
     if len(folders) < 2:
         return
     names, first = [folder.name for folder in folders], next(iter(folders.values()))
-    spoken = [" ".join(_words(name)) for name in names]
+    spoken = [" ".join(words_in(name)) for name in names]
     hold_the_same = len(first) > 1 and all(set(inner) == set(first) for inner in folders.values())
     is_a_part = has_split_names or any(map(_PART.fullmatch, spoken)) or all(map(_NUMBERED_PART.fullmatch, spoken))
     if are_all_splits or all(map(_PART.fullmatch, spoken)) or (hold_the_same and is_a_part):
@@ -78,14 +75,14 @@ def _refuse_parts(folders: Listing, has_split_names: bool, are_all_splits: bool)
 
 def mask_folders(folders: Sequence[Path]) -> list[Path]:
     """Return those that hold the masks of a folder of images beside them. Alone, `mask/` may well be a class."""
-    words = {folder: set(_words(folder.name)) for folder in folders}
+    words = {folder: set(words_in(folder.name)) for folder in folders}
     masks = [folder for folder in folders if words[folder] & _MASK_WORDS]
     return masks if any(words[folder] & _IMAGE_WORDS for folder in folders if folder not in masks) else []
 
 
 def refuse_masks(folders: Sequence[Path]) -> None:
     masks = mask_folders(folders)
-    if masks and all(set(_words(f.name)) & (_IMAGE_WORDS | _MASK_WORDS) for f in folders):
+    if masks and all(set(words_in(f.name)) & (_IMAGE_WORDS | _MASK_WORDS) for f in folders):
         raise InputError(
             f"{str(masks[0])!r} holds masks or labels for the images beside it, and is not a class. "
             "Give a folder that holds a folder for each class."

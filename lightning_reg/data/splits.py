@@ -96,13 +96,14 @@ def _note_overlap(index: Index, splits: dict[str, Rows]) -> None:
 
 def _shuffled_groups(index: Index, rows: Rows, rng: np.random.Generator) -> tuple[Rows, list[Rows]]:
     """Return each row's group, and the groups of each stratum in a random order."""
-    _, group = np.unique(rows if index.groups is None else index.groups[rows], return_inverse=True)
+    numbers = rows if index.groups is None else index.groups[rows]
+    group = np.cumsum(np.bincount(numbers) > 0)[numbers] - 1  # counted from 0, without gaps
     strata = index.strata()[rows]
     stratum = np.empty(group.max() + 1, np.int64)
     stratum[group] = strata
     stratum[group[stratum[group] != strata]] = -1  # groups with several labels form a stratum of their own
     order = rng.permutation(len(stratum))
-    order = order[np.argsort(stratum[order], kind="stable")]
+    order = order[np.argsort(stratum[order].astype(np.min_scalar_type(-2 - stratum.max())), kind="stable")]  # by radix
     return group, np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1)
 
 

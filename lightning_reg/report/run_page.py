@@ -16,9 +16,9 @@ from lightning_reg.report import wording
 
 
 def write_run_report(
-    folder: RunFolder, parts: Parts, summary: Mapping[str, Any], answers: Mapping[str, Any]
+    folder: RunFolder, parts: Parts, summary: Mapping[str, Any], answers: Mapping[str, Any], shown: int
 ) -> dict[str, Any]:
-    """Write the page, with the task's pictures of the `answers`, and return all its pictures by name."""
+    """Write the page, with the task's pictures of the `answers` for `shown` samples, and return all its pictures."""
     from lightning_reg.diagnostics.pictures import MOST_CLASSES_SHOWN
     from lightning_reg.report import figures, pages
 
@@ -38,6 +38,7 @@ def write_run_report(
         "run.html",
         title=parts.recipe.name,
         split=split,
+        pictured=f"{split} split" if shown in (summary["test_samples"], summary["val_samples"]) else f"{shown} samples",
         headline=headline,
         sentences=wording.sentences(summary),
         summary=summary,

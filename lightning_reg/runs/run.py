@@ -156,7 +156,8 @@ def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tr
     summary = evaluation.scores | outcome | sizes | findings | {"seed": parts.seed}
     write_json(folder.summary, summary)
     answers: dict[str, Any] = {}
+    shown = 0 if evaluation.targets is None else len(evaluation.targets)
     if evaluation.outputs is not None and evaluation.targets is not None:
         answers = module.task.pictures(evaluation.outputs, evaluation.targets, parts.data.classes)
-    pictures = write_run_report(folder, parts, summary, answers)
+    pictures = write_run_report(folder, parts, summary, answers, shown)
     return Result(folder.path, summary, tracker.finish(summary, pictures, folder.best) if tracker else None)

@@ -14,7 +14,7 @@ from lightning_reg.core.errors import InputError
 from lightning_reg.core.files import locked_output, replacing
 from lightning_reg.core.folder import cells
 from lightning_reg.core.progress import progress_bar
-from lightning_reg.data.column_names import is_named_like_one
+from lightning_reg.data.names import is_named_like_an_id
 
 _ANSWERS = re.compile(r"prediction\tconfidence(\tspread)?(\tentropy)?(\tp\([^\t]*\))*")
 _LONGEST_HEADER = 2**22  # characters
@@ -95,6 +95,6 @@ def _holds_only_predictions(path: Path) -> bool:
         names = next(csv.reader([header]), [])
     except csv.Error:
         return False
-    while names and (names[0] == "file" or is_named_like_one(names[0])):
+    while names and (names[0] == "file" or is_named_like_an_id(names[0])):
         del names[0]
     return not header or bool(_ANSWERS.fullmatch("\t".join(names)))

@@ -115,4 +115,7 @@ def _row(candidate: Candidate, metric: str, criterion: Criterion, is_best: bool)
         return candidate.values | {metric: None, "note": failure[:60]}
     scores = list(map(criterion.value_in, candidate.folds))
     spread = {"standard error": statistics.stdev(scores) / len(scores) ** 0.5} if len(scores) > 1 else {}
-    return candidate.values | {metric: statistics.fmean(scores)} | spread | {"note": "best" if is_best else ""}
+    figures = {metric: statistics.fmean(scores)} | spread
+    if metric == "val_loss_calibrated" and "val_loss" in candidate.folds[0]:  # the plain one is what logs show
+        figures["val_loss"] = statistics.fmean(own["val_loss"] for own in candidate.folds)
+    return candidate.values | figures | {"note": "best" if is_best else ""}

@@ -19,13 +19,13 @@ from torchvision.transforms import v2
 
 import lightning_reg as reg
 from lightning_reg import augment
-from lightning_reg.data.image.decode import read_image
+from lightning_reg.data.image.decode import Tones, read_image
 from tests.commands import image_folder, python
 from tests.data.batches import everything, same
 
 
 def read(path):
-    return read_image(str(path), 3, lambda height, width: 1)
+    return read_image(str(path), Tones(3), lambda height, width: 1)
 
 
 def test_class_folders_are_split_and_normalised_by_the_training_split_alone():
@@ -239,7 +239,7 @@ def test_large_photographs_of_mixed_sizes_give_much_the_same_streamed_or_held():
     same(held.train_dataloader(), streamed.train_dataloader(), atol=0.12)
     same(held.val_dataloader(), streamed.val_dataloader())
     assert (held._streams("train"), streamed._streams("train")) == (False, True)
-    assert read_image("photos/0/0.jpg", 3, lambda height, width: 5).shape[0] == -(
+    assert read_image("photos/0/0.jpg", Tones(3), lambda height, width: 5).shape[0] == -(
         -Image.open("photos/0/0.jpg").height // 4
     )
 

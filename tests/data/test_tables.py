@@ -1,19 +1,23 @@
 import csv
+import gzip
 import json
-import sys
+import zipfile
+from datetime import date
 from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pandas as pd
+import polars as pl
 import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+import xlwt
 
 import lightning_reg as reg
 from lightning_reg import augment
-from lightning_reg.data.tables.sources import read_table
-from tests.data.batches import everything, same
+from tests.data.batches import everything, same, texts_of
 
 HEADER = ["size", "price", "colour", "day", "kind"]
 ROWS = [
@@ -65,6 +69,38 @@ def workbook():
     return "t.xlsx"
 
 
+def sheets(suffix):
+    with pd.ExcelWriter(f"t.{suffix}") as book:
+        frame().iloc[:25].to_excel(book, sheet_name="first", index=False)
+        frame().iloc[25:, ::-1].to_excel(book, sheet_name="second", index=False, startrow=2)
+    return f"t.{suffix}"
+
+
+def old_workbook():
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("stock")
+    for line, row in enumerate([HEADER, *ROWS]):
+        for place, cell in enumerate(row):
+            sheet.write(line, place, cell)
+    book.save("t.xls")
+    return "t.xls"
+
+
+def frame():
+    return pd.DataFrame(records()).astype({"day": "datetime64[ns]", "colour": "category"})
+
+
+def written(name, content):
+    Path(name).write_bytes(content)
+    return name
+
+
+def zipped():
+    with zipfile.ZipFile("t.csv.zip", "w") as archive:
+        archive.write(write("t.csv"))
+    return "t.csv.zip"
+
+
 def spaced():
     Path("t.csv").write_text("\n".join(", ".join(map(str, row)) for row in [HEADER, *ROWS]))
     return "t.csv"
@@ -93,6 +129,23 @@ FORMS = {
     "parquet": parquet,
     "xlsx": workbook,
     "records": records,
+    "records of text": lambda: list(csv.DictReader(Path(write("t.csv")).read_text().splitlines())),
+    "json array": lambda: written("t.json", json.dumps(records(), indent=1).encode()),
+    "json array in an object": lambda: written("t.json", json.dumps({"count": 60, "rows": records()}).encode()),
+    "gzip": lambda: written("t.csv.gz", gzip.compress(Path(write("t.csv")).read_bytes())),
+    "zip": zipped,
+    "xls": old_workbook,
+    "two sheets": lambda: sheets("xlsx"),
+    "ods": lambda: sheets("ods"),
+    "pandas": frame,
+    "pandas with gaps as NA": lambda: frame().convert_dtypes(),
+    "pandas of objects": lambda: frame().astype(object),
+    "polars": lambda: pl.from_pandas(frame()),
+    "date serials": lambda: write("t.csv", changed(3, lambda day: (date.fromisoformat(day) - date(1899, 12, 30)).days)),
+    "a running number": lambda: write("t.csv", [[n, *row] for n, row in enumerate(ROWS)], ["ItemID", *HEADER]),
+    "apostrophes for thousands": lambda: write("t.csv", changed(1, lambda v: f"{v:,}".replace(",", "'"))),
+    "a rule below the header": lambda: write("t.csv", [["-"] * 5, *ROWS]),
+    "trailing delimiters": lambda: write("t.csv", [row + [""] * (n % 2) for n, row in enumerate(ROWS)]),
 }
 
 
@@ -174,6 +227,18 @@ def test_identical_rows_and_named_groups_stay_on_one_side():
         (lambda: write("t.csv", header=[*HEADER[:4], "kynd"]), "no column 'kind'. Did you mean 'kynd'", None),
         (lambda: write("t.csv", header=["size", "Size", *HEADER[2:]]), "two columns named", None),
         (lambda: write("t.csv", []), "no rows", None),
+        (lambda: write("t.csv", [*ROWS, [sum(range(60)), "", "", "", ""]]), "line 62.*row of totals", None),
+        (lambda: write("t.csv", encoding="utf-16-le"), "not text in utf-8", {"encoding": "utf-16-le"}),
+        (
+            lambda: write("t.csv", changed(0, lambda v: f"{v}%" if v > 9 else v)),
+            "line 12.*'10%' is not in the unit of '1'",
+            {"categorical": "size"},
+        ),
+        (
+            lambda: write("t.csv", changed(0, lambda v: f"{'$€'[v > 9]}{v}")),
+            r"line 12.*'€10' is not in the unit of '\$0'",
+            {"categorical": "size"},
+        ),
         (
             lambda: write("t.csv", changed(0, lambda v: "<20" if v < 20 else v)),
             "'<20' is not a number",
@@ -208,7 +273,7 @@ def test_new_rows_must_be_in_the_units_of_training():
 
 def test_a_single_column_may_hold_commas():
     Path("t.csv").write_text("x\n12,5\n3\n")
-    assert read_table("t.csv", ["x"]).columns == {"x": ["12,5", "3"]}
+    assert texts_of("t.csv", ["x"]) == {"x": ["12,5", "3"]}
 
 
 def test_targets_that_cannot_be_learnt_as_asked_are_refused():
@@ -235,20 +300,13 @@ def test_test_labels_that_training_never_saw():
 def test_a_quote_that_is_never_closed_does_not_swallow_rows():
     Path("t.csv").write_text('text,label\nfine,a\n"unclosed,b\nlost,a\n')
     with pytest.raises(reg.InputError, match="line 3: a quote is out of place"):
-        read_table("t.csv", ["text"])
-
-
-def test_a_missing_extra_gives_the_command(monkeypatch):
-    path = parquet()
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(reg.InputError, match=r'pip install "\.\[tables\]"'):
-        reg.TabularDataModule(path, "kind").setup()
+        texts_of("t.csv", ["text"])
 
 
 def test_real_files(real_data):
     for file in (real_data / "formats/csv/csvs").iterdir():
         expected = json.loads((real_data / f"formats/csv/json/{file.stem}.json").read_text())
-        columns = read_table(file, list(expected[0])).columns
+        columns = texts_of(file, list(expected[0]))
         assert columns == {name: [row[name].strip().replace("\r", "") for row in expected] for name in expected[0]}
     wine = reg.TabularDataModule(real_data / "wine-quality/winequality-red.csv", "quality")
     assert (len(wine.encoder.numbers), len(set(wine.index.groups))) == (11, 1599 - 240)

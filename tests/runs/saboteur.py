@@ -4,9 +4,22 @@ import multiprocessing
 import os
 import resource
 import signal
+from typing import ClassVar
 
 import lightning as L
 import torch
+
+
+class Witness(L.Callback):
+    """Notes each step's samples and learning rate."""
+
+    steps: ClassVar = []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.steps.append({"epoch": trainer.current_epoch, "y": self._y, "lr": optimizer.param_groups[0]["lr"]})
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self._y = batch[1].flatten().tolist()
 
 
 class Saboteur(L.Callback):

@@ -31,11 +31,21 @@ def outcome(folder="run"):
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
+def unbroken_run(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("unbroken")):
         image_folder("photos")
         run(*IMAGE)
-        return outcome()
+        return Path("run").absolute()
+
+
+@pytest.fixture(scope="module")
+def unbroken(unbroken_run):
+    return outcome(unbroken_run)
+
+
+@pytest.fixture(scope="module")
+def unbroken_metrics(unbroken_run):
+    return (unbroken_run / "metrics.csv").read_text()
 
 
 def sabotaged(fault, *more):
@@ -48,13 +58,15 @@ def sabotaged(fault, *more):
     [
         ("SIGINT@10", [], 130, "Stopped."),
         ("SIGTERM@10", [], 143, "Stopped."),
+        ("SIGTERM@12", [], 143, "Stopped."),
+        ("SIGHUP@10", [], 129, "Stopped."),
         ("SIGKILL@2", [], -9, ""),
         ("save@9", [], -9, ""),
-        ("disk@9", [], 1, "File too large"),
+        ("disk@9", [], 1, "last.ckpt': File too large."),
         ("worker@6", ["data.num_workers=1"], 1, "DataLoader worker"),
     ],
 )
-def test_a_broken_run_says_what_to_do_and_resumes_bit_for_bit(unbroken, fault, more, code, message):
+def test_a_broken_run_says_what_to_do_and_resumes_bit_for_bit(unbroken, unbroken_metrics, fault, more, code, message):
     done = sabotaged(fault, *more)
     assert done.returncode == code, done.stderr
     assert message in done.stderr
@@ -63,8 +75,8 @@ def test_a_broken_run_says_what_to_do_and_resumes_bit_for_bit(unbroken, fault, m
     assert Path("run/last.ckpt").exists() == Path("run/best.ckpt").exists() == (fault != "SIGKILL@2")
     run("resume=run")
     assert_same(outcome(), unbroken)
-    epochs = [line.split(",")[0] for line in Path("run/metrics.csv").read_text().splitlines()[1:]]
-    assert epochs == list("012345")
+    assert Path("run/metrics.csv").read_text() == unbroken_metrics
+    assert not list(Path("run").glob(".*"))
 
 
 def test_a_rank_that_dies_ends_the_run_without_a_hang():

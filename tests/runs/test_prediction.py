@@ -56,7 +56,7 @@ def test_a_new_process_gets_exactly_the_summarys_figures(runs):
         truth = (
             rows_of(runs / f"{kind}-test.csv") if suffix else [{"label": Path(row["file"]).parent.name} for row in rows]
         )
-        assert list(rows[0]) == ["file"] * (not suffix) + ["prediction", "confidence"]
+        assert list(rows[0]) == ["row" if suffix else "file", "prediction", "confidence"]
         pairs = list(zip((row["prediction"].lstrip("'") for row in rows), truth, strict=True))
         if kind == "regression":
             assert np.sqrt(np.mean([(float(a) - float(b["y"])) ** 2 for a, b in pairs])) == pytest.approx(
@@ -166,12 +166,12 @@ def test_newer_formats_are_refused(runs):
     shutil.copytree(runs / "tabular", "run")
     reg.export("run")
     for file in ("run/run.json", "run/export/model.json"):
-        Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | {"format_version": 2}))
+        Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | {"format_version": 3}))
     checkpoint = torch.load("run/best.ckpt")
-    checkpoint["lightning_reg"]["format_version"] = 2
+    checkpoint["lightning_reg"]["format_version"] = 3
     torch.save(checkpoint, "run/best.ckpt")
     for attempt in (lambda: reg.load("run"), lambda: reg.load("run/export"), lambda: reg.run(None, ["resume=run"])):
-        with pytest.raises(reg.InputError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(reg.InputError, match=r"format version 3.*Upgrade"):
             attempt()
 
 

@@ -10,7 +10,10 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
+import openpyxl
 import torch
+from PIL import Image
 
 import lightning_reg as reg
 from lightning_reg.core.formats import FORMAT_VERSION
@@ -20,6 +23,29 @@ from tests.commands import audio_folder, image_folder, run, table_file, text_fil
 
 def book(path):
     Path(path).write_text(text_file(path).read_text().replace(",", " "))
+    return Path(path)
+
+
+def untidy_workbook(path):
+    """What format 1 read as numbers and as one category, with an identifier, and a sheet that it did not read."""
+    book = openpyxl.Workbook()
+    for sheet in (book.active, book.create_sheet()):
+        sheet.append(["Id", "price", "height", "gene", "zip", "start", "kind"])
+        for n in range(90):
+            cells = [f"{'$€'[n % 2]}{n % 41}", f"5'{n % 10}", ["AA", "Aa", "bb"][n % 3], f"0{n % 7}", f"{n % 4}:30"]
+            sheet.append([n, *cells, ["P", "p", "q"][n % 3]])
+    book.save(f"{path}.xlsx")
+    return Path(f"{path}.xlsx")
+
+
+def scans_with_copies(path):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        folder = Path(path, "ab"[number % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        scan = Image.fromarray(rng.integers(0, 2000 + 1000 * (number % 2), (8, 8), np.uint16))
+        for name in (f"{number}.png", f"{number} - Copy.png"):
+            scan.save(folder / name)
     return Path(path)
 
 
@@ -45,6 +71,16 @@ RUNS = {
         table_file,
         "tabular data.target=y data.drop=kind model.widths=[4] regularize.max_norm.radius=3",
         [{"a": 1.5, "b": 0, "colour": "red"}, {"a": -0.5, "b": 3, "colour": "blue"}],
+    ),
+    "untidy-table": (
+        untidy_workbook,
+        "tabular data.target=kind model.widths=[4]",
+        [{"Id": 7, "price": "€3", "height": "5'9", "gene": "aA", "zip": "04", "start": "2:30"}],
+    ),
+    "scans": (
+        scans_with_copies,
+        "image data.image_size=8 data.batch_size=8 model.widths=[4] model.bf16=false",
+        ["data/a/0.png", "data/b/1.png"],
     ),
     "corpus": (
         book,

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.data.names import words_in
+from lightning_reg.data.notes import note
 from lightning_reg.data.tables.numbers import mostly, present, sampled
 from lightning_reg.data.tables.table import TEXT, Table, decoded
 
@@ -24,10 +26,11 @@ _SAMPLE = 200
 
 # A spreadsheet counts days from 1899-12-30, and shows that number once a cell has lost its format.
 _SERIAL_OF_1970 = 25_569
-_SERIALS = (5_000, 73_000)  # from 1913 to 2099
-_NAMED_LIKE_A_DATE = re.compile(
-    r"(?<![a-z])(date|datum|fecha|day|dob|birthday|datetime|timestamp|created|updated|when)(?![a-z])", re.IGNORECASE
-)
+_SERIAL = "serial"  # as a format
+_ANY_YEAR, _RECENT_YEARS = (5_000, 73_000), (32_874, 54_789)  # from 1913 to 2099, and from 1990 to 2049
+_DATE_WORDS = {"date", "datum", "fecha", "dob", "birthday", "birthdate", "datetime", "timestamp"}
+_EVENT_WORDS = {"day", "time", "when", "at", "on", "since", "start", "end", "due", "created", "updated", "joined"}
+_FEWEST_FOR_A_NOTE = 20
 _TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
 
@@ -38,16 +41,25 @@ def holds_dates(table: Table, name: str) -> bool:
     if pa.types.is_dictionary(column.type):
         return False
     if (values := table.floats(name)) is not None:
-        return bool(_NAMED_LIKE_A_DATE.search(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))) and _are_serials(values)
+        return _holds_serials(values, name)
     return mostly(
         sampled(column, _SAMPLE),
         lambda text: _HAS_DATE_SHAPE.match(text) and any(_date(text, form) is not None for form in _DATE_FORMATS),
     )
 
 
-def _are_serials(values: np.ndarray) -> bool:
-    values = values[~np.isnan(values)]
-    return len(values) > 0 and _SERIALS[0] <= values.min() <= values.max() <= _SERIALS[1]
+def _holds_serials(values: np.ndarray, name: str) -> bool:
+    """Only its name tells a spreadsheet's days from other numbers."""
+    words = set(words_in(name))
+    if not _lie_in(values, _ANY_YEAR if words & _DATE_WORDS else _RECENT_YEARS):
+        return False
+    if not words & (_DATE_WORDS | _EVENT_WORDS) and len(values) >= _FEWEST_FOR_A_NOTE:
+        note(f"The column {name!r} is read as numbers. If they are a spreadsheet's dates, format them as dates.")
+    return bool(words & (_DATE_WORDS | _EVENT_WORDS))
+
+
+def _lie_in(values: np.ndarray, limits: tuple[int, int]) -> bool:
+    return bool(limits[0] <= np.fmin.reduce(values) <= np.fmax.reduce(values) <= limits[1])
 
 
 def _date(text: str, form: str) -> float | None:
@@ -60,9 +72,9 @@ def _date(text: str, form: str) -> float | None:
 
 def as_days(table: Table, name: str, date_format: str | None) -> tuple[np.ndarray, str]:
     """Return a column as days since 1970, and its format. `date_format` settles what the column itself does not."""
-    if (values := table.floats(name)) is not None and _are_serials(values):
-        return values - _SERIAL_OF_1970, date_format or "iso"
-    may_be_iso = date_format in (None, "iso") or table.column(name).type != TEXT
+    if (values := table.floats(name)) is not None and (date_format == _SERIAL or _lie_in(values, _ANY_YEAR)):
+        return values - _SERIAL_OF_1970, _SERIAL
+    may_be_iso = date_format in (None, "iso", _SERIAL) or table.column(name).type != TEXT
     if may_be_iso and (days := _days_by_arrow(table.column(name))) is not None:
         return days, date_format or "iso"
     cells = table.cells(name)

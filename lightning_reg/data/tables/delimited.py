@@ -1,4 +1,4 @@
-"""CSV and TSV files, a few megabytes at a time.
+"""CSV and TSV files, a stretch at a time.
 
 Arrow splits the stretches in which each line is one regular row. The others go through Python's `csv`, which counts
 lines and is strict about quotes, where Arrow would let a stray one swallow rows.
@@ -24,6 +24,7 @@ from lightning_reg.data.tables.table import TEXT, Table, stripped
 MAX_CELL_CHARACTERS = 10_000_000
 _DELIMITERS = ",;\t|"
 _STRETCH = 2**24  # characters
+_BLOCK, _BLOCK_A_COLUMN = 2**20, 2**11  # bytes for one of Arrow's threads
 _SURELY_ROWS = 5  # lines in one cell
 
 Record = tuple[list[str], list[str]]  # a row's cells, and the lines that it was read from
@@ -81,7 +82,9 @@ class _Body:
         try:
             rows = arrow_csv.read_csv(
                 pa.py_buffer(text.encode()),
-                arrow_csv.ReadOptions(column_names=self._names, block_size=_STRETCH // 2),
+                arrow_csv.ReadOptions(
+                    column_names=self._names, block_size=max(_BLOCK, _BLOCK_A_COLUMN * len(self._names))
+                ),
                 arrow_csv.ParseOptions(
                     delimiter=self._delimiter, quote_char=self._quoting and '"', ignore_empty_lines=False
                 ),

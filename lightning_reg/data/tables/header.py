@@ -49,7 +49,7 @@ def best_header(rows: list[list[str]], sought: Sought) -> Header:
     candidates = [Header((0, 0, 0), 0, [])]
     for place, cells in enumerate(rows):
         found = len(wanted.intersection(map(plain, cells)))
-        if found and not _is_a_sample(cells, rows[place + 1 :], wanted):
+        if found and not _is_a_sample(cells, rows, wanted):
             # Of rows with the names, the header is the fullest; of delimiters, the one that gives even rows.
             if not sought.given or found == len(wanted):
                 candidates.append(Header((1 + found, sum(map(bool, cells[1:])), widths[len(cells)]), place, cells))
@@ -64,13 +64,13 @@ def best_header(rows: list[list[str]], sought: Sought) -> Header:
     return best
 
 
-def _is_a_sample(cells: list[str], below: list[list[str]], wanted: set[str]) -> bool:
-    """Whether a row with a wanted name holds only numbers, or the name is just a value that comes again below."""
+def _is_a_sample(cells: list[str], rows: list[list[str]], wanted: set[str]) -> bool:
+    """Whether a row with a wanted name holds only numbers, or the name is just a value that other rows have too."""
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
     if numbers == sum(map(bool, cells)):
         return True
     places = [place for place, cell in enumerate(cells) if plain(cell) in wanted]
-    others = [row for row in below if len(row) == len(cells) and row != cells]
+    others = [row for row in rows if len(row) == len(cells) and row != cells]
     return numbers > 0 and all(any(row[place] == cells[place] for row in others) for place in places)
 
 
@@ -104,6 +104,8 @@ def only_samples(table: Table) -> Table:
     unwanted = np.zeros(len(table), bool)
     if all(column.null_count for column in columns):
         unwanted = np.logical_and.reduce([_as_mask(column.is_null()) for column in columns])
+    if len(columns) > 1 and len(table) and not "".join(as_text(column[0].as_py()) for column in columns).strip("-–—"):
+        unwanted[0] = True  # a rule below the header
     named = {name: column for name, column in table.columns.items() if not name.startswith(UNNAMED.format(""))}
     if len(named) > 1 and (last := next(reversed(named))) and named[last].type == TEXT:
         for row in np.flatnonzero(_as_mask(pc.equal(named[last], last))).tolist():

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow.compute as pc
 
-from lightning_reg.data.column_names import is_named_like_one
+from lightning_reg.data.names import is_named_like_an_id
 from lightning_reg.data.tables.table import Table, decoded
 
 
 def is_identifier(table: Table, name: str) -> bool:
-    if not is_named_like_one(name):
+    if not is_named_like_an_id(name):
         return False
+    if (numbers := table.floats(name)) is not None and (numbers[1:] > numbers[:-1]).all():  # the usual case, quickly
+        return not np.isnan(numbers[0])
     values = decoded(table.column(name)).drop_null()
     return len(values) > len(table) / 2 and len(pc.unique(values)) == len(values)
 

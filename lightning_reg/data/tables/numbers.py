@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_reg.core.errors import InputError
-from lightning_reg.data.tables.table import MISSING_NUMBER, TEXT, Cells, Table, as_floats, is_numeric
+from lightning_reg.data.tables.table import MISSING_NUMBER, TEXT, Cells, Table, is_numeric
 
 # A column with at least this share of numbers or dates is one, and its other cells are mistakes.
 _MOSTLY = 0.8
 _MANY_VALUES = 30
 _SAMPLE = 2000
+_CELLS_AS_EVIDENCE = 100
 
 _CURRENCY = re.compile(r"\s*([A-Z]{0,2}[$]|[€£¥₹¢₩₽₺₪₫฿₴₦]|^(?:USD|EUR|GBP|CHF|JPY))\s*")
 _UNIT = re.compile(r"(?<=\d)\s+[^\W\d][\w/²³]{0,5}$|(?<=\d)\s*(°[CF]?|[kcmµ]?[gm]|m?[ls])$")
@@ -91,7 +92,7 @@ def holds_numbers(table: Table, name: str) -> bool:
     column = table.column(name)
     if column.type != TEXT:
         return is_numeric(column)
-    if (values := table.floats(name)) is not None:
+    if (values := table.any_floats(name)) is not None:
         return not np.isnan(values).all() and not (_are_whole(values) and _has_leading_zeros(column))
     sample = sampled(column)
     amounts = {text: _amount(text) for text in sample}
@@ -133,11 +134,10 @@ def _odd_one(amounts: dict[str, _Amount]) -> tuple[str, str] | None:
 
 def decimal_point(table: Table) -> str | None:
     """Return the decimal separator, if some number in the table can be read with only one."""
-    for column in table.columns.values():
-        if column.type != TEXT or not pc.match_substring_regex(column[:_SAMPLE], _FITS_BOTH).false_count:
-            continue
+    for column in (column[:_SAMPLE] for column in table.columns.values() if column.type == TEXT):
+        telling = column.filter(pc.invert(pc.match_substring_regex(column, _FITS_BOTH)))
         points: set[str] = set()
-        for text in present(Cells.of(column[:_SAMPLE]).texts):
+        for text in present(pc.unique(telling)[:_CELLS_AS_EVIDENCE].to_pylist()):
             fitting = _amount(text).values
             points |= set(fitting) if len(fitting) == 1 else set()
             if not fitting or len(points) > 1:
@@ -153,10 +153,7 @@ def as_numbers(table: Table, name: str, decimal: str | None, exact: bool = True)
 
     Without `exact`, signs and apostrophes are dropped unseen, as the models of format 1 learnt their columns.
     """
-    column, values = table.column(name), table.floats(name)
-    if decimal == "," and column.type == TEXT:
-        has_dots = pc.match_substring(column, ".").true_count
-        values = None if has_dots else as_floats(pc.replace_substring(column, ",", "."))
+    values = table.floats(name, decimal or ".")
     if values is not None and not np.isinf(values).any():
         return Numbers(values)
 

@@ -1,18 +1,15 @@
 """From a file, a data frame or a list of mappings to tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
 
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.data.paths import Opening, existing, suffix_of
 from lightning_reg.data.tables import workbooks
 from lightning_reg.data.tables.delimited import read_delimited
 from lightning_reg.data.tables.header import Sought
-from lightning_reg.data.tables.table import TEXT, Cells, Table, plain, stripped
+from lightning_reg.data.tables.table import Table
 from lightning_reg.data.tables.totals import refuse_totals
 from lightning_reg.data.tables.typed import read_frame, read_json, read_parquet, read_records
 
@@ -20,7 +17,7 @@ _STREAMED_ROWS = 65_536
 
 
 def read_table(source: Any, sought: Sought, opening: Opening) -> Table:
-    return _joined(list(read_parts(source, sought, opening, size=None)))
+    return Table.joined(list(read_parts(source, sought, opening, size=None)))
 
 
 def read_parts(source: Any, sought: Sought, opening: Opening, size: int | None = _STREAMED_ROWS) -> Iterator[Table]:
@@ -52,21 +49,3 @@ def _parts(source: Any, sought: Sought, opening: Opening, size: int | None, labe
     if suffix in (".json", ".jsonl", ".ndjson"):
         return read_json(path, opening.encoding, size)
     return read_delimited(path, sought, opening.encoding)
-
-
-def _joined(parts: Sequence[Table]) -> Table:
-    if len(parts) == 1:
-        return parts[0]
-    names = {plain(name): name for part in reversed(parts) for name in part.columns}
-    in_order = dict.fromkeys(names[plain(name)] for part in parts for name in part.columns)
-    columns = {name: _joined_column(parts, name) for name in in_order}
-    sheets = [part.sheets for part in parts if part.sheets is not None]
-    lines = np.concatenate([part.lines for part in parts])
-    return Table(parts[0].name, columns, lines, np.concatenate(sheets) if sheets else None)
-
-
-def _joined_column(parts: Sequence[Table], name: str) -> pa.Array:
-    pieces = [part.column(name) if name in part else pa.nulls(len(part), TEXT) for part in parts]
-    if len({piece.type for piece in pieces}) > 1:
-        pieces = [stripped(pa.array(Cells.of(piece).by_row(), TEXT)) for piece in pieces]
-    return pa.concat_arrays(pieces)

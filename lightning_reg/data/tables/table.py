@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,8 @@ TEXT = pa.large_string()
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a"})
 MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "#div/0!", "#value!"}
 _USUAL_GAPS = pa.array(sorted({form for gap in MISSING_NUMBER for form in (gap, gap.upper(), gap.title())}), TEXT)
-_CELLS_TRIED_FIRST = 64  # Arrow is slow to fail on many cells
+_CELLS_TRIED_FIRST = 256  # Arrow is slow to fail on many cells
+_COMMA_FOR_POINT = bytes.maketrans(b".,", b",.")
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Table:
     columns: dict[str, pa.Array]
     lines: np.ndarray
     sheets: np.ndarray | None = None  # of each row
-    _floats: dict[str, np.ndarray | None] = field(default_factory=dict, init=False)
+    _floats: dict[tuple[str, str], np.ndarray | None] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -53,11 +54,16 @@ class Table:
     def cells(self, name: str) -> "Cells":
         return Cells.of(self.column(name))
 
-    def floats(self, name: str) -> np.ndarray | None:
+    def floats(self, name: str, point: str = ".") -> np.ndarray | None:
         """Return a column that holds nothing but plain numbers and gaps, or else None."""
-        if name not in self._floats:
-            self._floats[name] = as_floats(self.column(name))
-        return self._floats[name]
+        if (name, point) not in self._floats:
+            self._floats[name, point] = _as_floats(self.column(name), point)
+        return self._floats[name, point]
+
+    def any_floats(self, name: str) -> np.ndarray | None:
+        """The same with either decimal separator, which is good enough to tell that they are numbers."""
+        values = self.floats(name)
+        return self.floats(name, ",") if values is None else values
 
     def where(self, row: int, column: str) -> str:
         sheet = "" if self.sheets is None else f", sheet {self.sheets[row]!r}"
@@ -67,7 +73,36 @@ class Table:
         places = pa.array(rows)
         columns = {name: column.take(places) for name, column in self.columns.items()}
         sheets = None if self.sheets is None else self.sheets[rows]
-        return replace(self, columns=columns, lines=self.lines[rows], sheets=sheets)
+        taken = Table(self.name, columns, self.lines[rows], sheets)
+        taken._floats = {key: values[rows] for key, values in self._floats.items() if values is not None}
+        return taken
+
+    @classmethod
+    def joined(cls, parts: Sequence["Table"]) -> "Table":
+        """Put tables below each other. A column that one of them lacks is empty there."""
+        if len(parts) == 1:
+            return parts[0]
+        spellings = {plain(name): name for part in reversed(parts) for name in part.columns}
+        names = dict.fromkeys(spellings[plain(name)] for part in parts for name in part.columns)
+        sheets = [part.sheets for part in parts if part.sheets is not None]
+        table = cls(
+            parts[0].name,
+            {name: _joined_column(parts, name) for name in names},
+            np.concatenate([part.lines for part in parts]),
+            np.concatenate(sheets) if sheets else None,
+        )
+        for key in parts[0]._floats:
+            pieces = [values for part in parts if (values := part._floats.get(key)) is not None]
+            if len(pieces) == len(parts):
+                table._floats[key] = np.concatenate(pieces)
+        return table
+
+
+def _joined_column(parts: Sequence[Table], name: str) -> pa.Array:
+    pieces = [part.column(name) if name in part else pa.nulls(len(part), TEXT) for part in parts]
+    if len({piece.type for piece in pieces}) > 1:
+        pieces = [stripped(pa.array(Cells.of(piece).by_row(), TEXT)) for piece in pieces]
+    return pa.concat_arrays(pieces)
 
 
 @dataclass
@@ -118,7 +153,10 @@ def as_text(value: Any) -> str:
 
 
 def stripped(texts: pa.Array) -> pa.Array:
-    texts = pc.utf8_trim_whitespace(texts.cast(TEXT))
+    texts = texts.cast(TEXT)
+    # As signed bytes, spaces and all that is not ASCII are at most 32. Columns of numbers have neither.
+    if np.frombuffer(texts.buffers()[2] or b"", np.int8).min(initial=127) <= ord(" "):
+        texts = pc.utf8_trim_whitespace(texts)
     is_empty = pc.equal(pc.binary_length(texts), 0)
     return pc.if_else(is_empty, None, texts) if is_empty.true_count else texts
 
@@ -131,17 +169,27 @@ def is_numeric(column: pa.Array) -> bool:
     return pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
 
 
-def as_floats(column: pa.Array) -> np.ndarray | None:
+def _as_floats(column: pa.Array, point: str) -> np.ndarray | None:
     """Return a column with NaN for its gaps, if Arrow takes all its other cells for numbers."""
     column = decoded(column)
     if is_numeric(column):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if column.type != TEXT:
+    if column.type != TEXT or _cast(_without_gaps(column[:_CELLS_TRIED_FIRST]), point) is None:
         return None
-    is_gap = pc.is_in(column, _USUAL_GAPS)
-    column = pc.if_else(is_gap, None, column) if is_gap.true_count else column
+    values = _cast(column, point) if _cast(column[:_CELLS_TRIED_FIRST], point) is not None else None
+    return _cast(_without_gaps(column), point) if values is None else values
+
+
+def _without_gaps(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(texts, _USUAL_GAPS), None, texts)
+
+
+def _cast(texts: pa.Array, point: str) -> np.ndarray | None:
+    if point == ",":
+        *layout, characters = pa.concat_arrays([texts]).buffers()  # of this slice alone
+        swapped = pa.py_buffer(bytes(characters or b"").translate(_COMMA_FOR_POINT))
+        texts = pa.Array.from_buffers(TEXT, len(texts), [*layout, swapped])
     try:
-        column[:_CELLS_TRIED_FIRST].cast(pa.float64())
-        return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None

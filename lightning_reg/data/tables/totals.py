@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_reg.core.errors import InputError
 from lightning_reg.data.tables.table import Table, as_text, plain
+from lightning_reg.data.threads import in_threads
 
 _LABEL = re.compile(r"((grand|sub) ?)?totals?|sum|summe|gesamt(summe)?|totale|totaal|average|mean")
 _FEWEST_TERMS, _SURE_TERMS = 3, 10
@@ -16,7 +17,8 @@ def refuse_totals(table: Table, sums: dict[str, float]) -> None:
 
     `sums` holds each column's sum over the earlier parts of the same table, and is brought up to date.
     """
-    terms = {name: count for name in table.columns if (count := _terms_added_up(table, name, sums))}
+    counts = in_threads(lambda name: _terms_added_up(table, name, sums), table.columns)  # this casts every column
+    terms = {name: count for name, count in zip(table.columns, counts, strict=True) if count}
     last = {name: as_text(column[-1].as_py()) for name, column in table.columns.items()}
     name = next((name for name, cell in last.items() if cell), "")
     is_named = bool(name and _LABEL.fullmatch(plain(last[name]).rstrip(":"))) and _stands_out(table, name, last)
@@ -30,11 +32,11 @@ def refuse_totals(table: Table, sums: dict[str, float]) -> None:
 
 def _terms_added_up(table: Table, name: str, sums: dict[str, float]) -> int:
     """Return how many values the last cell is the sum of, or 0 if it is not, or could be by chance."""
-    values = table.floats(name)
+    values = table.any_floats(name)
     if values is None or np.isinf(values).any():
         return 0
     above, last = values[:-1], values[-1]
-    total = sums.get(name, 0.0) + float(np.nansum(above))
+    total = sums.get(name, 0.0) + float(above.sum(where=~np.isnan(above)))
     sums[name] = total + float(np.nan_to_num(last))
     if not abs(last - total) <= 1e-9 * abs(total):
         return 0

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_reg.core.errors import InputError, first_line
-from lightning_reg.data.column_names import is_named_like_one
+from lightning_reg.data.names import is_named_like_an_id
 from lightning_reg.data.notes import note
 from lightning_reg.data.paths import open_text
 from lightning_reg.data.tables.header import UNNAMED, require_different
@@ -63,7 +63,7 @@ def read_frame(frame: Any, label: str) -> Table:
         for level, name in enumerate(frame.index.names):
             if name is None or name in frame.columns:
                 continue
-            if is_named_like_one(str(name)):
+            if is_named_like_an_id(str(name)):
                 pairs.insert(0, (name, frame.index.get_level_values(level)))
             else:
                 note(f"The frame's index {name!r} is left out. `reset_index()` makes it a column.")
@@ -141,7 +141,8 @@ def _from_arrow(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         return decoded(_from_arrow(values)).take(column.indices).dictionary_encode()
     if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         column = stripped(column)
-        return column.dictionary_encode() if pc.all(pc.ascii_is_decimal(column)).as_py() else column
+        are_digits = all(pc.all(pc.ascii_is_decimal(cells), min_count=0).as_py() for cells in (column[:100], column))
+        return column.dictionary_encode() if are_digits and column.null_count < len(column) else column
     if pa.types.is_float16(kind):
         return column.cast(pa.float32())
     if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):

@@ -7,8 +7,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from lightning_reg.data import digests
-from lightning_reg.data.column_names import is_unnamed
 from lightning_reg.data.labels import read_datasets, read_pair
+from lightning_reg.data.names import is_unnamed
 from lightning_reg.data.notes import listed, note
 from lightning_reg.data.paths import Opening
 from lightning_reg.data.splits import Index, group_rows

@@ -1,4 +1,4 @@
-"""The names that people and programs give to columns that name the rows."""
+"""Reading the names of columns and folders."""
 
 import re
 
@@ -12,11 +12,15 @@ _ID = re.compile(
 )
 
 
+def words_in(name: str) -> list[str]:
+    """Split `trainSet2`, `train_set_2` and `Train Set 2` alike."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+|#", name)]
+
+
 def is_unnamed(name: str) -> bool:
     return bool(_UNNAMED.fullmatch(name))
 
 
-def is_named_like_one(name: str) -> bool:
+def is_named_like_an_id(name: str) -> bool:
     """Take `PassengerId` and `user_id`, but not `humid` or `heat index`."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z]+|#", name)
-    return is_unnamed(name) or bool(_ID.fullmatch(" ".join(words).lower()))
+    return is_unnamed(name) or bool(_ID.fullmatch(" ".join(words_in(name))))
