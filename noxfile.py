@@ -74,7 +74,7 @@ def bench(session: nox.Session) -> None:
     """The benchmarks, beside the peers: `nox -s bench -- [NAME ...] [--device cuda] [--cifar10 FOLDER]`."""
     on_any_device = ["training", "augment", "ema", "stochastic_depth", "sweep"]
     parser = argparse.ArgumentParser("nox -s bench --")
-    parser.add_argument("names", nargs="*", default=[*on_any_device, "diagnostics", "commands"])
+    parser.add_argument("names", nargs="*", default=[*on_any_device, "diagnostics", "commands", "tables", "memory"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cifar10", metavar="FOLDER", help="adds the time to the stock stack's best accuracy")
     options = parser.parse_args(session.posargs)

@@ -57,14 +57,22 @@ def _read(path: Path | None) -> dict[str, list[str]]:
         if (candidate / "index.noun").is_file():
             return _wordnet(candidate)
         if candidate.is_file():
-            table: dict[str, list[str]] = {}
-            for line in candidate.read_text(encoding="utf-8-sig").splitlines():
-                group = [word for cell in re.split("[,;\t]", line) if (word := cell.strip(' "'))]
-                for word in group:
-                    table.setdefault(word, []).extend(other for other in group if other != word)
-            return table
+            return _own_table(candidate)
     problem = f"{str(path)!r} is neither a file nor WordNet's folder." if path else "WordNet was not found."
     raise ArgumentError("synonyms", f"{problem} Install Debian's wordnet-base, or give a table of your own.")
+
+
+def _own_table(path: Path) -> dict[str, list[str]]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeError:
+        raise ArgumentError("synonyms", f"{str(path)!r} is not text in UTF-8. Save it with that encoding.") from None
+    table: dict[str, list[str]] = {}
+    for line in lines:
+        group = [word for cell in re.split("[,;\t]", line) if (word := cell.strip(' "'))]
+        for word in group:
+            table.setdefault(word, []).extend(other for other in group if other != word)
+    return table
 
 
 def _wordnet(folder: Path) -> dict[str, list[str]]:

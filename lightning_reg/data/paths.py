@@ -15,6 +15,7 @@ from fsspec.utils import infer_compression
 from lightning_reg.core.errors import ArgumentError, InputError, first_line, suggest
 
 UTF_8 = "utf-8-sig"  # with or without a byte-order mark
+_FIRST_CHARACTERS = 16
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,17 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         if infer_compression(path.name) == "zip":
             _require_one_member(path)
         with LocalFileSystem().open(str(path), "rt", compression="infer", encoding=encoding) as file:
+            if "\0" in file.read(_FIRST_CHARACTERS):  # UTF-16 or a binary file, which may pass for UTF-8
+                raise UnicodeError
+            file.seek(0)
             yield file
     except UnicodeError:
-        raise wrong_encoding(path, encoding) from None
+        raise InputError(
+            f"{str(path)!r} is not text in {encoding.removesuffix('-sig')}. Save it as UTF-8, or give its encoding "
+            "(cp1252, utf-16) as data.encoding, or to predict as --encoding."
+        ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"{str(path)!r} cannot be read, or is damaged: {first_line(error)}") from None
-
-
-def wrong_encoding(path: Path, encoding: str) -> InputError:
-    return InputError(
-        f"{str(path)!r} is not text in {encoding.removesuffix('-sig')}. Save it as UTF-8, or give its encoding "
-        "(cp1252, utf-16) as data.encoding, or to predict as --encoding."
-    )
 
 
 def _require_one_member(path: Path) -> None:

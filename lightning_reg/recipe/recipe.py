@@ -187,7 +187,10 @@ def copy_recipe(name: str, destination: str | None, overrides: Sequence[str] = (
     source, recipe = find_recipe(name), load_recipe(name, overrides)
     path = Path(destination or ".").expanduser()
     path = path / source.name if path.is_dir() else path
-    text = source.read_text(encoding="utf-8-sig")
+    try:
+        text = source.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise InputError(f"{name} is not text in UTF-8. Save it with that encoding.") from None
     if overrides or "extends" in _read(source, name):
         text = "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(keepends=True))) + recipe.as_yaml()
     try:

@@ -87,6 +87,12 @@ def test_the_range_comes_from_the_training_split_alone():
     assert data.encoder.ranges == [pytest.approx([30_730, 30_849], abs=1)]
 
 
+def test_new_images_outside_the_range_of_training_are_pointed_out():
+    encoder = reg.ImageDataModule(folder(*SCANS["16 bits, dark"])).encoder
+    with pytest.warns(UserWarning, match="become one grey level"):
+        next(encoder.batches([scan(1, 9000, 1).astype("u2")], 1))
+
+
 def test_photographs_in_16_bits_give_what_their_bytes_give():
     pixels = np.random.default_rng(0).integers(0, 256, (40, 8, 8), np.uint8)
     deep = everything(reg.ImageDataModule(folder(grey(lambda n: pixels[n] * np.uint16(257)), "png")).val_dataloader())

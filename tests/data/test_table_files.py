@@ -56,9 +56,10 @@ def test_stray_quotes_are_text_in_a_tsv_file_and_refused_in_a_csv_file(last):
         texts_of("t.txt", ["label"])
 
 
-def test_prose_over_two_lines_is_one_cell():
-    Path("t.csv").write_text('text,label\nfine,a\n"Well, then\nso be it",b\n')
-    assert texts_of("t.csv", ["label"])["text"] == ["fine", "Well, then\nso be it"]
+@pytest.mark.parametrize("text", ["Well, then\nso be it", "Dear all,\n" * 6 + "goodbye"])
+def test_prose_with_a_comma_on_each_line_is_one_cell(text):
+    Path("t.csv").write_text(f'text,label\nfine,\n"{text}",b\n')
+    assert texts_of("t.csv", ["label"])["text"] == ["fine", text]
 
 
 @pytest.mark.parametrize(("first", "target"), [("0.5,1.5,1", "1"), ("0,1,2", "2"), ("0.5,1.5,a", "a")])

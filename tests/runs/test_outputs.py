@@ -121,6 +121,7 @@ def test_a_signal_leaves_no_partial_predictions():
     slow = ["predict", "run", "t.csv", "--out", "p.csv", "--samples", "1000", "--batch-size", "1"]
     with started(*slow, until=lambda: list(Path().glob(".*.partial"))) as process:
         process.terminate()
+        process.communicate()
     assert (process.returncode, leftovers(), Path("p.csv").exists()) == (143, [], False)
 
 

@@ -28,7 +28,7 @@ def rewrite(path, change):
 
 
 def contents(folder="run"):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
 
 
 def assert_refused(capsys, message, *overrides):

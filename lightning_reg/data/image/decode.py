@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.data.notes import note
 
 # HEIC is listed so that such photographs are reported, and read once a Pillow plugin for them is registered.
 SUFFIXES = frozenset(
@@ -130,9 +131,10 @@ def as_pixels(image: Any, tones: Tones) -> np.ndarray:
         return _as_bytes(image, tones)
     pixels = own_values(image)
     if pixels.dtype != np.uint8:
-        pixels = (
-            _in_own_range(pixels, isinstance(image, Image.Image)) if tones.ranges is None else _fitted(pixels, tones)
-        )
+        deep = pixels
+        pixels = _fitted(deep, tones) if tones.ranges else _in_own_range(deep, isinstance(image, Image.Image))
+        if pixels.min() == pixels.max() and deep.min() < deep.max():
+            note("Some 16-bit or float images become one grey level: their values are unlike the training images'.")
     if tones.channels == 1 and pixels.shape[2] == 3:
         return cv2.cvtColor(np.ascontiguousarray(pixels), cv2.COLOR_RGB2GRAY)[..., None]
     return pixels.repeat(3, axis=2) if tones.channels == 3 and pixels.shape[2] == 1 else pixels

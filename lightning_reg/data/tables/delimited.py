@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from lightning_reg.core.errors import InputError
-from lightning_reg.data.paths import open_text, wrong_encoding
+from lightning_reg.data.paths import open_text
 from lightning_reg.data.tables.header import SEARCHED_ROWS, Header, Sought, accept, best_header, only_samples
 from lightning_reg.data.tables.table import TEXT, Table, stripped
 
@@ -35,8 +35,6 @@ def read_delimited(path: Path, sought: Sought, encoding: str) -> Iterator[Table]
     label = repr(str(path))
     with open_text(path, encoding) as file:
         top = [line.lstrip("\ufeff") for line in islice(file, SEARCHED_ROWS)]
-        if top and "\0" in top[0]:  # UTF-16 or a binary file, which may pass for UTF-8
-            raise wrong_encoding(path, encoding)
         readings = {delimiter: _top_rows(top, delimiter) for delimiter in _DELIMITERS}
         headers = {delimiter: best_header(rows, sought) for delimiter, (rows, _) in readings.items()}
         delimiter = max(headers, key=lambda delimiter: headers[delimiter].fit)
@@ -146,13 +144,15 @@ class _Body:
     def _refuse_swallowed_rows(self, records: list[Record]) -> None:
         """Two stray quotes make one cell of all the rows between them."""
         ends = {(end, cells[end]) for cells, lines in records if cells and len(lines) == 1 for end in (0, -1)}
+        ends -= {(0, ""), (-1, "")}
         done = 0
         for _, lines in records:
             rows = [line.rstrip("\n").split(self._delimiter) for line in lines] if len(lines) > 1 else []
             if rows and len(self._names) > 1 and all(len(row) == len(self._names) for row in rows):
-                # Lines of prose may happen to have as many commas, but seldom end in another row's label.
+                # Lines of prose may happen to have as many commas, but have spaces after them, and hold no labels.
                 has_label = (-1, rows[0][-1]) in ends or (0, rows[-1][0]) in ends
-                if has_label or len(rows) >= _SURELY_ROWS or self._delimiter == "\t":
+                are_bare = len(rows) >= _SURELY_ROWS and all(cell[:1].strip() for row in rows for cell in row)
+                if has_label or are_bare or self._delimiter == "\t":
                     raise self._stray_quote(done, f"it joins {len(rows)} rows into one")
             done += len(lines)
 

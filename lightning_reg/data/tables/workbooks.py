@@ -30,8 +30,8 @@ def read_workbook(path: Path, sought: Sought, sheet: str | None, joins_sheets: b
     if not headers:
         raise InputError(f"{label} is empty.")
     best = max(headers, key=lambda name: (headers[name].fit[0], name not in hidden, headers[name].fit[1]))
-    columns = {name: set(map(plain, filter(None, header.cells))) for name, header in headers.items()}
-    joined = [name for name in sheets if joins_sheets and name not in hidden and columns[name] == columns[best]]
+    keys = {name: set(map(plain, filter(None, header.cells))) for name, header in headers.items()}
+    joined = [name for name in sheets if joins_sheets and name not in hidden and keys[name] == keys[best]]
     used = joined if best in joined and headers[best].fit[0] else [best]
     for name in used:
         accept(headers[name], tops[name], sought, f"{label}, sheet {name!r}," if len(sheets) > 1 else label)
@@ -43,10 +43,12 @@ def read_workbook(path: Path, sought: Sought, sheet: str | None, joins_sheets: b
             f"{best!r}. data.sheet chooses a sheet."
         )
     for name in used:
-        start = headers[name].first_row
-        if rows := sheets[name][start:]:
-            cells = dict(zip(headers[name].names, map(from_values, zip(*rows, strict=True)), strict=True))
-            yield only_samples(Table(label, cells, np.arange(len(rows)) + start + 1, np.full(len(rows), name, object)))
+        # A stray cell far below the table brings a million blank rows with it.
+        rows, start = sheets[name], headers[name].first_row
+        if filled := [place for place in range(start, len(rows)) if rows[place].count("") < len(rows[place])]:
+            cells = map(from_values, zip(*(rows[place] for place in filled), strict=True))
+            columns = dict(zip(headers[name].names, cells, strict=True))
+            yield only_samples(Table(label, columns, np.array(filled) + 1, np.full(len(filled), name, object)))
 
 
 def _read_sheets(path: Path) -> tuple[dict[str, list[list[Any]]], set[str]]:
