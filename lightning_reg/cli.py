@@ -14,7 +14,7 @@ from lightning_reg.core.process import start_quickly
 from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.recipe.recipe import bundled_recipes, copy_recipe
 
-_PREDICT_OPTIONS = ("samples", "flip", "batch_size", "probabilities", "encoding", "sheet", "force")
+_NOT_FOR_WRITING = ("command", "action", "run", "model", "device", "input", "out")
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -60,7 +60,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     from lightning_reg.serve.predictor import load
 
     predictor = load(arguments.run, model=arguments.model, device=arguments.device)
-    options = {name: vars(arguments)[name] for name in _PREDICT_OPTIONS}
+    options = {k: v for k, v in vars(arguments).items() if k not in _NOT_FOR_WRITING}
     with stopped_by_signals():
         count = predictor.write_csv(arguments.input, arguments.out, **options)
     print(f"Wrote {count} prediction(s) to {arguments.out}")
@@ -148,6 +148,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     predict.add_argument("--force", action="store_true", help="replace a file that is not earlier predictions")
     predict.add_argument("--encoding", default="utf-8-sig", help="of the input, such as cp1252 (default: UTF-8)")
     predict.add_argument("--sheet", help="the one sheet of a workbook to read")
+    predict.add_argument("--decimal", metavar="MARK", help=". or , where the input leaves that open")
+    predict.add_argument("--date-format", metavar="FORMAT", help="as in %%d/%%m/%%Y, where the input leaves that open")
     predict.add_argument("--batch-size", type=int)
     predict.add_argument("--device", default="auto")
     export = command("export", _export, "write the model in forms that need no lightning_reg", recipe=False)

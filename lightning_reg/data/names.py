@@ -4,11 +4,12 @@ import re
 
 _UNNAMED = re.compile(r"unnamed: ?\d+|__index_level_\d+__|\.\.\.\d+", re.IGNORECASE)
 _THINGS = (
-    "(account|case|client|customer|employee|item|line|member|object|order|passenger|patient|person|product|record|"
+    "(account|case|client|cust|customer|employee|invoice|item|line|member|object|order|passenger|patient|person|product|record|"
     "row|sample|serial|student|subject|transaction|user|s|sl|sr)"
 )
 _ID = re.compile(
-    rf"(.+ )?(id|uid|uuid|guid|identifier)|id .+|index|idx|key|#|no|nr|row|serial|{_THINGS} ?(id|key|no|nr|num|number)"
+    r"(.+ )?(id( .+)?|uid|uuid|guid|identifier)|index|idx|key|#|no|nr|row|rownames?|serial"
+    rf"|{_THINGS} ?(id|key|no|nr|num|number)"
 )
 
 

@@ -24,6 +24,8 @@ class Opening:
 
     encoding: str = UTF_8
     sheet: str | None = None
+    decimal: str | None = None  # these two take the place of what a model found in its training file
+    date_format: str | None = None
     joins_sheets: bool = True  # a run of format 1 read one sheet
 
 

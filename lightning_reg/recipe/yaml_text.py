@@ -27,6 +27,9 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
+    def construct_int_or_time(self, node: Any) -> Any:
+        return node.value if ":" in node.value else self.construct_yaml_int(node)  # YAML would read 1:30 as 90
+
 
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that `_Loader` would read as a number."""
@@ -37,10 +40,7 @@ for _side in (_Loader, _Dumper):
         "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
     )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-# YAML would read 1:30:00 as 5400.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int", lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node)
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int_or_time)
 
 
 def dump_yaml(tree: Any) -> str:

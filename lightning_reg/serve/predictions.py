@@ -4,7 +4,9 @@ import codecs
 import csv
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from lightning_reg.core.progress import progress_bar
 from lightning_reg.data.names import is_named_like_an_id
 
 _ANSWERS = re.compile(r"prediction\tconfidence(\tspread)?(\tentropy)?(\tp\([^\t]*\))*")
-_LONGEST_HEADER = 2**22  # characters
+_IS_THE_USERS = "exists, and is not just earlier predictions. Choose another file, or add --force."
 
 
 @dataclass
@@ -57,22 +59,19 @@ def write_predictions(parts: Iterable[Predictions], out: Path, classes: Sequence
     if (out.exists() and not out.is_file()) or out.suffix.lower() not in (".csv", ".txt", ""):
         raise InputError(f"The predictions go into a CSV file, not into {str(out)!r}.")
     path, count = out.resolve() if out.is_symlink() else out, 0
-    with locked_output(path):
-        if path.exists() and not force and not _holds_only_predictions(path):
-            raise InputError(
-                f"{str(out)!r} exists, and is not just earlier predictions. Choose another file, or add --force."
-            )
-        with replacing(path) as file, progress_bar(unit=" inputs", leave=False, delay=1) as bar:
-            writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
-            for part in parts:
-                columns = _columns(part, count, classes)
-                if not count:
-                    writer.writerows(cells([columns]))
-                writer.writerows(cells(zip(*columns.values(), strict=True)))
-                count += len(part)
-                bar.update(len(part))
+    with locked_output(path), replacing(path) as file, progress_bar(unit=" inputs", leave=False, delay=1) as bar:
+        writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+        for part in parts:
+            columns = _columns(part, count, classes)
             if not count:
-                raise InputError("There are no inputs to predict.")
+                if path.exists() and not force and not _holds_only_predictions(path, list(columns)):
+                    raise InputError(f"{str(out)!r} {_IS_THE_USERS}")
+                writer.writerows(cells([columns]))
+            writer.writerows(cells(zip(*columns.values(), strict=True)))
+            count += len(part)
+            bar.update(len(part))
+        if not count:
+            raise InputError("There are no inputs to predict.")
     return count
 
 
@@ -87,14 +86,14 @@ def _columns(part: Predictions, rows_before: int, classes: Sequence[str] | None)
     return columns
 
 
-def _holds_only_predictions(path: Path) -> bool:
-    """Whether a file is empty or has just our columns. One to which the user has added a column is theirs."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        header = file.readline(_LONGEST_HEADER)
-    try:
-        names = next(csv.reader([header]), [])
-    except csv.Error:
-        return False
-    while names and (names[0] == "file" or is_named_like_an_id(names[0])):
-        del names[0]
-    return not header or bool(_ANSWERS.fullmatch("\t".join(names)))
+def _holds_only_predictions(path: Path, columns: list[str]) -> bool:
+    """Whether a file is empty or has just our columns. One to which the user has added cells is theirs."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file, suppress(csv.Error):
+        rows = csv.reader(file)
+        if (names := next(rows, None)) is None:
+            return True
+        labels = list(takewhile(lambda name: name != "prediction", names))
+        is_one_of_ours = len(labels) == 1 and (labels[0] == "file" or is_named_like_an_id(labels[0]))
+        if not labels or is_one_of_ours or labels == columns[: columns.index("prediction")]:
+            return bool(_ANSWERS.fullmatch("\t".join(names[len(labels) :]))) and all(len(r) == len(names) for r in rows)
+    return False

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -69,6 +69,8 @@ class Predictor:
         batch_size: int | None = None,
         encoding: str = UTF_8,
         sheet: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        date_format: str | None = None,
     ) -> Iterator[Predictions]:
         """As `predict`, but a batch at a time, in constant memory.
 
@@ -77,12 +79,18 @@ class Predictor:
             flip: Average each image with its mirror image.
             encoding: Of a text file.
             sheet: The one sheet of a workbook to read.
+            decimal: A table's decimal separator, where it is not training's and the file leaves it open.
+            date_format: Likewise, for `strptime`.
         """
         if flip and self.encoder.kind != "image":
             raise InputError("Only images can be flipped.")
+        if decimal not in (None, ".", ","):
+            raise InputError(f"decimal: should be '.' or ',', got {decimal!r}.")
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size should be at least 1, got {batch_size}.")
-        batches = self.encoder.batches(inputs, batch_size or self.batch_size, Opening(encoding, sheet))
+        batches = self.encoder.batches(
+            inputs, batch_size or self.batch_size, Opening(encoding, sheet, decimal, date_format)
+        )
         for number, (names, x) in enumerate(batches):
             with torch.no_grad(), seeded(number):
                 part = self._answer(x.to(self.module.device), samples, flip)

@@ -145,6 +145,10 @@ FORMS = {
     "a running number": lambda: write("t.csv", [[n, *row] for n, row in enumerate(ROWS)], ["ItemID", *HEADER]),
     "apostrophes for thousands": lambda: write("t.csv", changed(1, lambda v: f"{v:,}".replace(",", "'"))),
     "a rule below the header": lambda: write("t.csv", [["-"] * 5, *ROWS]),
+    "R's row names": lambda: written(
+        "t.csv",
+        "\n".join([",".join(HEADER), *(f'"{n}",' + ",".join(map(str, row)) for n, row in enumerate(ROWS))]).encode(),
+    ),
     "trailing delimiters": lambda: write("t.csv", [row + [""] * (n % 2) for n, row in enumerate(ROWS)]),
 }
 
@@ -269,6 +273,11 @@ def test_new_rows_must_be_in_the_units_of_training():
     with pytest.raises(reg.InputError, match="the unit is lb, but in training it was kg"):
         next(encoder.batches(write("new.csv", changed(0, lambda v: f"{v} lb")), 8))
     torch.testing.assert_close(*(next(encoder.batches(path, 8))[1] for path in ("t.csv", write("bare.csv"))))
+
+
+def test_an_empty_cell_in_a_single_column_is_a_row():
+    Path("t.csv").write_text('x\n1\n""\n\n3\n')
+    assert len(texts_of("t.csv", ["x"])["x"]) == 3
 
 
 def test_a_single_column_may_hold_commas():

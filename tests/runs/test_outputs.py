@@ -41,7 +41,9 @@ def test_predict_replaces_only_its_own_files_unless_forced(capsys):
     assert [predict("--probabilities"), predict("--samples", "2"), predict()] == [0, 0, 0]
     Path("checked.csv").write_text("row,prediction,confidence,my verdict\n1,low,0.5,wrong\n")
     Path("link.csv").symlink_to("t.csv")
-    for name in ("t.csv", "link.csv", "checked.csv", "run/metrics.csv"):
+    Path("joined.csv").write_text("ticket_id,row,prediction,confidence\nT-9,1,low,0.5\n")
+    Path("noted.csv").write_text("row,prediction,confidence\n1,low,0.5,checked\n")
+    for name in ("t.csv", "link.csv", "joined.csv", "noted.csv", "checked.csv", "run/metrics.csv"):
         before = Path(name).read_bytes()
         assert (predict(out=name), Path(name).read_bytes()) == (2, before)
         assert "add --force" in capsys.readouterr().err

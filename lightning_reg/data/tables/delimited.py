@@ -41,6 +41,7 @@ def read_delimited(path: Path, sought: Sought, encoding: str) -> Iterator[Table]
         rows, starts = readings[delimiter]
         accept(headers[delimiter], rows, sought, label)
         start = starts[headers[delimiter].first_row]
+        _name_the_row_names(headers[delimiter], rows, top[start:])
         body = _Body(file, label, delimiter, headers[delimiter], line=start + 1)
         text = "".join(top[start:])
         while text := text + file.read(_STRETCH) + file.readline():
@@ -61,6 +62,13 @@ def _top_rows(lines: list[str], delimiter: str) -> tuple[list[list[str]], list[i
     return rows, starts
 
 
+def _name_the_row_names(header: Header, rows: list[list[str]], lines: list[str]) -> None:
+    """R writes each row's name in quotes ahead of its cells, and nothing for those in the header."""
+    below = rows[header.first_row :]
+    if below and all(len(row) == len(header.cells) + 1 for row in below) and all(line[0] == '"' for line in lines):
+        header.cells = ["", *header.cells] if any(row[-1] for row in below) else header.cells
+
+
 class _Body:
     """The lines below the header."""
 
@@ -72,10 +80,13 @@ class _Body:
 
     def split(self, text: str) -> Table:
         columns, lines = self._by_arrow(text) or self._by_python(text)
-        return Table(self._label, dict(zip(self._names, map(stripped, columns), strict=True)), lines)
+        return Table(
+            self._label, dict(zip(self._names, map(stripped, columns), strict=True)), lines, None, self._delimiter
+        )
 
     def _by_arrow(self, text: str) -> tuple[list[pa.Array], np.ndarray] | None:
-        if self._quoting and '"' in text and not self._quotes_are_regular(text):
+        # In a lone column, Arrow cannot tell an empty cell in quotes from a blank line.
+        if self._quoting and '"' in text and (len(self._names) == 1 or not self._quotes_are_regular(text)):
             return None
         try:
             rows = arrow_csv.read_csv(
@@ -114,7 +125,7 @@ class _Body:
                     f"{self._label}, line {self._line}: {len(cells)} cells under a header of {self._width}. "
                     "Remove notes, and quote cells that hold the delimiter."
                 )
-            rows.append(cells[:count] + [""] * (count - len(cells)))
+            rows.append(["?"] if count == 1 and own_lines == ['""\n'] else cells[:count] + [""] * (count - len(cells)))
             starts.append(self._line)
             self._line += len(own_lines)
         return [pa.array(cells, TEXT) for cells in zip(*rows, strict=True)], np.array(starts)

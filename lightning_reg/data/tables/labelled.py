@@ -18,6 +18,7 @@ from lightning_reg.data.tables.table import MISSING, MISSING_NUMBER, TEXT, Cells
 Task = Literal["classification", "regression"]
 
 _MOST_INTEGER_CLASSES = 12
+_ROWS_A_CLASS = 20  # on average, for a class of one row to be odd
 _LONGEST_CODE = 2  # letters. "Yes" and "yes" are one class, "A" and "a" may be two
 
 
@@ -100,6 +101,8 @@ def _class_numbers(tables: dict[str, Table], target: Target) -> tuple[np.ndarray
         raise ArgumentError(
             "target", f"{name!r} has {len(keys)} different value(s) in {len(train)} rows, so it does not hold classes."
         )
+    if (lone := [text for text in spellings.values() if counts[text] == 1]) and len(train) >= _ROWS_A_CLASS * len(keys):
+        note(f"The class(es) {listed(lone)} have one row each. If that is a slip, mend it or use data.labels.")
     numbers = {label: number for number, label in enumerate(keys)}
     targets = []
     for table in tables.values():

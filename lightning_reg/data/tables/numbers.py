@@ -11,11 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.data.notes import note
 from lightning_reg.data.tables.table import MISSING_NUMBER, TEXT, Cells, Table, is_numeric
 
 # A column with at least this share of numbers or dates is one, and its other cells are mistakes.
 _MOSTLY = 0.8
 _MANY_VALUES = 30
+_FEWEST_CODES = 3
 _SAMPLE = 2000
 _CELLS_AS_EVIDENCE = 100
 
@@ -56,7 +58,9 @@ def _amount(cell: str, exact: bool = True) -> _Amount:
         text, unit = text.replace("%", "").strip(), "%"
     currency = "".join(_CURRENCY.findall(text))
     text = _CURRENCY.sub("", text) if currency else text
-    if text.startswith("(") and text.endswith(")"):
+    if currency and text == "-":  # how accounts write zero
+        text = "0"
+    elif text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1].strip()}"
     elif text.endswith("-"):
         text = f"-{text[:-1].strip()}"
@@ -65,6 +69,10 @@ def _amount(cell: str, exact: bool = True) -> _Amount:
     whole = 100 if unit == "%" else 1
     values = {p: float(text.translate(_TO_PLAIN[p])) / whole for p, number in _NUMBER.items() if number.fullmatch(text)}
     return _Amount(values, unit, currency)
+
+
+def singular(unit: str) -> str:
+    return unit.removesuffix("s") if len(unit) > 3 else unit
 
 
 def present(texts: Collection[str]) -> list[str]:
@@ -93,37 +101,42 @@ def holds_numbers(table: Table, name: str) -> bool:
     if column.type != TEXT:
         return is_numeric(column)
     if (values := table.any_floats(name)) is not None:
-        return not np.isnan(values).all() and not (_are_whole(values) and _has_leading_zeros(column))
+        is_whole = not (values > np.floor(values)).any()
+        return not np.isnan(values).all() and not (is_whole and _are_codes(name, column, only_digits=True))
     sample = sampled(column)
     amounts = {text: _amount(text) for text in sample}
-    if not mostly(sample, lambda text: amounts[text].values) or _has_leading_zeros(column):
+    if not mostly(sample, lambda text: amounts[text].values):
         return False
     if len(sample) <= _MANY_VALUES and _odd_one(amounts):
         return False  # as categories, "$10" and "€10" stay different
+    return not _are_codes(name, column, only_digits=False)
+
+
+def _are_codes(name: str, column: pa.Array, only_digits: bool) -> bool:
+    """Whether cells such as "007" or "A/5 21171" show the whole numbers among them to be codes too."""
     is_digits = pc.ascii_is_decimal(column)
-    if is_digits.true_count < sum(text.isdecimal() for text in sample) or not any(map(str.isdecimal, sample)):
-        return True
-    return not _are_codes(present(Cells.of(column.filter(pc.invert(is_digits))).texts)[:_SAMPLE])
-
-
-def _are_whole(values: np.ndarray) -> bool:
-    return not (values > np.floor(values)).any()
-
-
-def _has_leading_zeros(column: pa.Array) -> bool:
-    suspects = column.filter(pc.and_(pc.starts_with(column, "0"), pc.ascii_is_decimal(column)))
-    return len(suspects) > 0 and pc.max(pc.binary_length(suspects)).as_py() > 1
-
-
-def _are_codes(others: list[str]) -> bool:
-    """Whether the cells that stand among whole numbers, such as "A/5 21171", show them to be codes too."""
-    codes = sum(bool(_CODE.match(text)) and not _amount(text).values for text in others)
-    return codes > len(others) / 2
+    padded = column.filter(pc.and_(is_digits, pc.starts_with(column, "0")))
+    signs = Cells.of(padded.filter(pc.greater(pc.binary_length(padded), 1))).counts()
+    # An odd cell or two are slips, unless all cells are padded to one width.
+    needed = 1 if signs and len(pc.unique(pc.binary_length(column).drop_null())) == 1 else _FEWEST_CODES
+    if not only_digits and is_digits.true_count:
+        others = sampled(column.filter(pc.invert(is_digits)))
+        codes = {text: count for text, count in others.items() if _CODE.match(text) and not _amount(text).values}
+        signs |= codes if len(codes) > len(others) / 2 else {}
+    if sum(signs.values()) < needed:
+        return False
+    if len(pc.unique(column)) > _MANY_VALUES:
+        note(f"The column {name!r} is read as codes and not as numbers, as it has cells such as {next(iter(signs))!r}.")
+    return True
 
 
 def _odd_one(amounts: dict[str, _Amount]) -> tuple[str, str] | None:
     """Return two cells in different units or currencies. Zero is the same in all, and a currency may be left off."""
-    units = {a.unit: text for text, a in reversed(amounts.items()) if a.values and (a.unit or any(a.values.values()))}
+    units = {
+        singular(a.unit): text
+        for text, a in reversed(amounts.items())
+        if a.values and (a.unit or any(a.values.values()))
+    }
     currencies = {a.currency: text for text, a in reversed(amounts.items()) if a.values and a.currency}
     for examples in (units, currencies):
         if len(examples) > 1:
@@ -148,13 +161,26 @@ def decimal_point(table: Table) -> str | None:
     return None
 
 
-def as_numbers(table: Table, name: str, decimal: str | None, exact: bool = True) -> Numbers:
+def _may_have_thousands_dots(table: Table, name: str) -> bool:
+    """Files with semicolons mostly have decimal commas, and 907 beside 1.005 hardly means one and a bit."""
+    if table.column(name).type != TEXT:
+        return False
+    values = table.floats(name)
+    if values is None:
+        return table.delimiter == ";"
+    has_hundreds = ((values == np.floor(values)) & (values >= 100) & (values < 1000)).any()
+    return bool((values > np.floor(values)).any() and (table.delimiter == ";" or has_hundreds))
+
+
+def as_numbers(table: Table, name: str, decimal: str | None, exact: bool = True, doubts_dots: bool = False) -> Numbers:
     """Read a column. `decimal` settles the cells that can be read with either separator.
 
+    Where it is None, a comma is refused, and a dot if the table or `doubts_dots` gives cause.
     Without `exact`, signs and apostrophes are dropped unseen, as the models of format 1 learnt their columns.
     """
     values = table.floats(name, decimal or ".")
-    if values is not None and not np.isinf(values).any():
+    doubts_dots = exact and not decimal and (doubts_dots or _may_have_thousands_dots(table, name))
+    if values is not None and not doubts_dots and not np.isinf(values).any():
         return Numbers(values)
 
     cells = table.cells(name)
@@ -172,9 +198,12 @@ def as_numbers(table: Table, name: str, decimal: str | None, exact: bool = True)
     if odd := _odd_one(amounts if exact else {t: a for t, a in amounts.items() if a.unit not in ("", "%")}):
         raise refusal(odd[1], f"{odd[1]!r} is not in the unit of {odd[0]!r}. {mend}")
     point = decimal if decimal in points else points[0]
-    if len(points) > 1 and not decimal and (unclear := next((text for text in amounts if "," in text), None)):
+    unclear = (text for text in amounts if "," in text or (doubts_dots and "." in text))
+    if len(points) > 1 and not decimal and (text := next(unclear, "")):
         raise refusal(
-            unclear, f"the comma in {unclear!r} may mark thousands or decimals. Set data.decimal to '.' or ','."
+            text,
+            f"the {'comma' if ',' in text else 'dot'} in {text!r} may mark thousands or decimals. "
+            "Set data.decimal, or for predict --decimal, to '.' or ','.",
         )
     values = cells.spread([amounts[text].values[point] if text in amounts else np.nan for text in cells.texts], float)
     if np.isinf(values).any():

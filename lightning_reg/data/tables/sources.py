@@ -36,6 +36,8 @@ def read_parts(source: Any, sought: Sought, opening: Opening, size: int | None =
 
 def _parts(source: Any, sought: Sought, opening: Opening, size: int | None, label: str) -> Iterator[Table]:
     if not isinstance(source, str | Path):
+        if hasattr(type(source), "collect") or (getattr(source, "ndim", 2) == 1 and hasattr(source, "iloc")):
+            raise InputError(f"A {type(source).__name__} is no table. Give a data frame, or a list of mappings.")
         if hasattr(source, "__arrow_c_stream__") or hasattr(source, "iloc"):
             return iter([read_frame(source, label)])
         return read_records(enumerate(source, start=1), label, size)

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from lightning_reg.core.errors import InputError, suggest
 
 TEXT = pa.large_string()
+_SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#nv", "#wert!")
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a"})
-MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "#div/0!", "#value!"}
+MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "\\n", "<na>", "nat", *_SPREADSHEET_ERRORS}
 _USUAL_GAPS = pa.array(sorted({form for gap in MISSING_NUMBER for form in (gap, gap.upper(), gap.title())}), TEXT)
 _CELLS_TRIED_FIRST = 256  # Arrow is slow to fail on many cells
 _COMMA_FOR_POINT = bytes.maketrans(b".,", b",.")
@@ -29,6 +30,7 @@ class Table:
     columns: dict[str, pa.Array]
     lines: np.ndarray
     sheets: np.ndarray | None = None  # of each row
+    delimiter: str = ""  # of a text file
     _floats: dict[tuple[str, str], np.ndarray | None] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -73,7 +75,7 @@ class Table:
         places = pa.array(rows)
         columns = {name: column.take(places) for name, column in self.columns.items()}
         sheets = None if self.sheets is None else self.sheets[rows]
-        taken = Table(self.name, columns, self.lines[rows], sheets)
+        taken = Table(self.name, columns, self.lines[rows], sheets, self.delimiter)
         taken._floats = {key: values[rows] for key, values in self._floats.items() if values is not None}
         return taken
 
@@ -90,6 +92,7 @@ class Table:
             {name: _joined_column(parts, name) for name in names},
             np.concatenate([part.lines for part in parts]),
             np.concatenate(sheets) if sheets else None,
+            parts[0].delimiter,
         )
         for key in parts[0]._floats:
             pieces = [values for part in parts if (values := part._floats.get(key)) is not None]
@@ -149,6 +152,9 @@ def as_text(value: Any) -> str:
         return str(int(value)) if value.is_integer() else str(value)
     if value is None or str(value) in ("<NA>", "NaT"):
         return ""
+    if isinstance(value, timedelta):
+        minutes, seconds = divmod(value.total_seconds(), 60)
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:02g}"
     return value.isoformat() if isinstance(value, datetime) else str(value)
 
 

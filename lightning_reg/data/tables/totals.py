@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from lightning_reg.core.errors import InputError
+from lightning_reg.data.names import is_named_like_an_id
 from lightning_reg.data.tables.table import Table, as_text, plain
 from lightning_reg.data.threads import in_threads
 
@@ -20,10 +21,10 @@ def refuse_totals(table: Table, sums: dict[str, float]) -> None:
     counts = in_threads(lambda name: _terms_added_up(table, name, sums), table.columns)  # this casts every column
     terms = {name: count for name, count in zip(table.columns, counts, strict=True) if count}
     last = {name: as_text(column[-1].as_py()) for name, column in table.columns.items()}
-    name = next((name for name, cell in last.items() if cell), "")
-    is_named = bool(name and _LABEL.fullmatch(plain(last[name]).rstrip(":"))) and _stands_out(table, name, last)
-    if is_named or len(terms) > 1 or sum(terms.values()) >= _SURE_TERMS:
-        name = name if is_named else next(iter(terms))
+    first = next((name for name, cell in last.items() if cell), "")
+    is_labelled = bool(first and _LABEL.fullmatch(plain(last[first]).rstrip(":")))
+    if len(terms) > 1 or sum(terms.values()) >= _SURE_TERMS or (is_labelled and _stands_out(table, first, last)):
+        name = first if is_labelled else next(iter(terms))
         raise InputError(
             f"{table.where(len(table) - 1, name)}: {last[name]!r} marks a row of totals, which is not a sample. "
             "Remove it."
@@ -46,7 +47,8 @@ def _terms_added_up(table: Table, name: str, sums: dict[str, float]) -> int:
 
 
 def _stands_out(table: Table, name: str, last: dict[str, str]) -> bool:
-    """A sample may be named "Total" too. A total has a name of its own, and a gap where the samples have none."""
-    if len(table) <= _FEWEST_TERMS or table.cells(name).first_row(last[name]) < len(table) - 1:
+    """A sample may be named "Total" too. A total stands among identifiers, or has a gap where samples have none."""
+    if len(table) < 2 or table.cells(name).first_row(last[name]) < len(table) - 1:
         return False
-    return any(not cell and table.columns[other].null_count < len(table) / 2 for other, cell in last.items())
+    has_a_gap = any(not cell and table.columns[other].null_count < len(table) / 2 for other, cell in last.items())
+    return is_named_like_an_id(name) or (has_a_gap and len(table) > _FEWEST_TERMS)

@@ -1,7 +1,9 @@
 """Sources whose cells have types: Parquet, JSON, data frames and lists of mappings."""
 
+import base64
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,9 @@ from lightning_reg.data.notes import note
 from lightning_reg.data.paths import open_text
 from lightning_reg.data.tables.header import UNNAMED, require_different
 from lightning_reg.data.tables.table import MISSING_NUMBER, TEXT, Table, as_text, decoded, stripped
+
+_PLAIN_NUMBER = r"^\d+(\.\d+)?$"
+_CELLS_TRIED_FIRST, _FEW_VALUES = 100, 30
 
 Numbered = Iterable[tuple[int, Any]]
 
@@ -44,13 +49,31 @@ def read_parquet(path: Path, size: int | None) -> Iterator[Table]:
 
     try:
         with parquet.ParquetFile(path) as file:
-            line = 1
+            line, categorical = 1, _categorical_columns(file.metadata.metadata or {})
             for rows in file.iter_batches(size) if size else [file.read()]:
-                columns = list(map(_from_arrow, rows.columns))
+                columns = [
+                    _from_arrow(*pair)
+                    for pair in zip(rows.columns, (n in categorical for n in rows.column_names), strict=True)
+                ]
                 yield _table(repr(str(path)), rows.column_names, columns, np.arange(line, line + len(rows)))
                 line += len(rows)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{str(path)!r} is not a Parquet file, or is damaged: {first_line(error)}") from None
+
+
+def _categorical_columns(metadata: Mapping[bytes, bytes]) -> set[str]:
+    """Categories of numbers are read back as plain numbers. Only the schema that their writer stored tells."""
+    if b"ARROW:schema" not in metadata:
+        return set()
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
+    return {field.name for field in schema if pa.types.is_dictionary(field.type)}
+
+
+def _from_series(series: Any) -> pa.Array:
+    if series.dtype != object:  # Arrow would refuse, or convert, objects of several types
+        with suppress(pa.ArrowException):
+            return _from_arrow(pa.array(series))
+    return _from_objects(series.tolist())
 
 
 def read_frame(frame: Any, label: str) -> Table:
@@ -61,15 +84,14 @@ def read_frame(frame: Any, label: str) -> Table:
     else:
         pairs = list(frame.items())
         for level, name in enumerate(frame.index.names):
-            if name is None or name in frame.columns:
+            if name in frame.columns or (name is None and frame.index.dtype.kind in "iu"):
                 continue
             if is_named_like_an_id(str(name)):
                 pairs.insert(0, (name, frame.index.get_level_values(level)))
             else:
-                note(f"The frame's index {name!r} is left out. `reset_index()` makes it a column.")
+                note("The frame's index is left out. `reset_index()` makes it a column.")
         names = [as_text(name) for name, _ in pairs]
-        # Arrow would refuse, or convert, a column of objects that mixes types.
-        columns = [_from_objects(s.tolist()) if s.dtype == object else _from_arrow(pa.array(s)) for _, s in pairs]
+        columns = [_from_series(series) for _, series in pairs]
     return _table(label, names, columns, np.arange(1, len(frame) + 1))
 
 
@@ -132,22 +154,34 @@ def _from_objects(values: list[Any]) -> pa.Array:
     return column if has_numbers else _from_arrow(column)
 
 
-def _from_arrow(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def _from_arrow(column: pa.Array | pa.ChunkedArray, is_categorical: bool = False) -> pa.Array:
     """Categories, and digits that were stored as text, become dictionaries: they are never read as numbers."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    column = column.dictionary_encode() if is_categorical else column
     kind = column.type
     if pa.types.is_dictionary(kind):
         values = column.dictionary
         return decoded(_from_arrow(values)).take(column.indices).dictionary_encode()
     if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         column = stripped(column)
-        are_digits = all(pc.all(pc.ascii_is_decimal(cells), min_count=0).as_py() for cells in (column[:100], column))
-        return column.dictionary_encode() if are_digits and column.null_count < len(column) else column
+        return column.dictionary_encode() if _holds_codes(column) else column
     if pa.types.is_float16(kind):
         return column.cast(pa.float32())
     if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
         return column.cast(TEXT) if pa.types.is_null(kind) else column
     return from_values(column.to_pylist())
+
+
+def _holds_codes(texts: pa.Array) -> bool:
+    """Digits, or a few values such as "1.1" and "1.10". Many decimals are numbers that a blank has made text."""
+    texts = texts.drop_null()
+    if not len(texts) or pc.match_substring_regex(texts[:_CELLS_TRIED_FIRST], _PLAIN_NUMBER).false_count:
+        return False
+    if not pc.ascii_is_decimal(texts).false_count:
+        return True
+    different = pc.unique(texts)
+    is_repeated = len(different) <= min(_FEW_VALUES, len(texts) / 2)
+    return is_repeated and not pc.match_substring_regex(different, _PLAIN_NUMBER).false_count
 
 
 def _table(label: str, names: Sequence[str], columns: list[pa.Array], lines: np.ndarray) -> Table:

@@ -40,7 +40,7 @@ def read_workbook(path: Path, sought: Sought, sheet: str | None, joins_sheets: b
     if unused := [name for name in sheets if name not in used]:
         note(
             f"Of {label} the sheet(s) {listed(unused)} are left out: they are hidden, or have other columns than "
-            f"{best!r}. data.sheet chooses a sheet."
+            f"{best!r}. data.sheet, or for predict --sheet, chooses one."
         )
     for name in used:
         # A stray cell far below the table brings a million blank rows with it.
@@ -69,7 +69,7 @@ def _rows(book: CalamineWorkbook, name: str, knows_merges: bool) -> list[list[An
     if not (rows := sheet.to_python()) or not sheet.start:
         return []
     top, left = sheet.start
-    rows = [[""] * len(rows[0]) for _ in range(top)] + rows  # so that the rows keep their numbers
+    rows[:0] = [[""] * len(rows[0]) for _ in range(top)]  # so that the rows keep their numbers
     # A cell that is merged over several rows holds for each of them.
     for (first, column), (last, _) in sheet.merged_cell_ranges if knows_merges else ():
         if 0 <= column - left < len(rows[0]):

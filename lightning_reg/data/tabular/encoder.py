@@ -20,7 +20,7 @@ from lightning_reg.data.paths import Opening
 from lightning_reg.data.tables.dates import as_days, as_hours
 from lightning_reg.data.tables.header import Sought
 from lightning_reg.data.tables.identifiers import identifiers_in
-from lightning_reg.data.tables.numbers import Numbers, as_numbers, decimal_point
+from lightning_reg.data.tables.numbers import Numbers, as_numbers, decimal_point, singular
 from lightning_reg.data.tables.sources import read_parts
 from lightning_reg.data.tables.spellings import meant_spellings
 from lightning_reg.data.tables.table import MISSING, Cells, Table, plain
@@ -28,6 +28,7 @@ from lightning_reg.data.tables.table import MISSING, Cells, Table, plain
 MOST_CATEGORIES = 256  # in a column; rarer ones, like unseen ones, give all zeros
 _DATE_PARTS = ("day", "weekday", "sine of the season", "cosine of the season", "hour")
 _TIME_PARTS = ("hour", "sine of the time", "cosine of the time")
+_CLASHING: dict[str | None, str] = {".": ";", ",": ","}  # delimiters that are unusual with a decimal separator
 _ROWS_A_BIN = 100  # so that its weights can be learnt
 _FURTHEST = 1e4  # standard deviations
 
@@ -66,6 +67,8 @@ class TabularEncoder(Encoder):
     bin_edges: list[list[float]] = field(default_factory=list)
     flagged: list[int] = field(default_factory=list)
     # Format 1 has none of these.
+    exact: bool = False  # see `as_numbers` and `as_days`
+    delimiter: str = ""
     times: list[str] = field(default_factory=list)
     currencies: dict[str, str] = field(default_factory=dict)  # of the numbers
     cased: list[str] = field(default_factory=list)  # the columns in whose categories letter case counts
@@ -91,15 +94,18 @@ class TabularEncoder(Encoder):
         """1/std, and 0 for a column that was constant: the model has learnt nothing about it."""
         return np.array([1 / std if std else 0.0 for std in self.std])
 
-    def measures(self, table: Table) -> dict[str, np.ndarray]:
+    def measures(self, table: Table, opening: Opening) -> dict[str, np.ndarray]:
         """Return the numbers, the dates in days and the times in hours, with NaN for missing ones."""
-        decimal = decimal_point(table) or self.decimal
+        # Training's separator says nothing about a file that is written in the other manner.
+        is_foreign = self.exact and table.delimiter != self.delimiter and table.delimiter == _CLASHING.get(self.decimal)
+        decimal = opening.decimal or decimal_point(table) or (None if is_foreign else self.decimal)
         found = {}
         for name in self.numbers:
-            numbers = as_numbers(table, name, decimal, exact=name in self.currencies)
+            numbers = as_numbers(table, name, decimal, self.exact, doubts_dots=is_foreign)
             self._check_unit(table, name, numbers)
             found[name] = numbers.values
-        found |= {name: as_days(table, name, form)[0] for name, form in self.dates.items()}
+        for name, form in self.dates.items():
+            found[name] = as_days(table, name, opening.date_format or form, self.exact)[0]
         return found | {name: as_hours(table, name) for name in self.times}
 
     def _check_unit(self, table: Table, name: str, numbers: Numbers) -> None:
@@ -107,10 +113,10 @@ class TabularEncoder(Encoder):
         if numbers.currency and unit == trained and self.currencies.get(name):
             unit, trained = numbers.currency, self.currencies[name]
         # A bare number is taken to be in training's unit, but 50 and 50% may or may not be the same.
-        if unit != trained and (unit or trained == "%") and np.nan_to_num(numbers.values).any():
+        if singular(unit) != singular(trained) and (unit or trained == "%") and np.nan_to_num(numbers.values).any():
             raise InputError(
                 f"{table.name}, column {name!r}: the unit is {unit or 'none'}, but in training it was "
-                f"{trained or 'none'}."
+                f"{trained or 'none'}. Write its cells as they were in training."
             )
 
     def continuous(self, measures: Mapping[str, np.ndarray], count: int) -> np.ndarray:
@@ -183,9 +189,15 @@ class TabularEncoder(Encoder):
             yield {}, np.asarray(source, np.float64), np.zeros((len(source), 0), np.int32)
             return
         tables = read_parts(source, Sought(self.columns, self.header), opening)
-        for table, names in identifiers_in(tables, self.identifiers):
-            codes = self.codes({name: table.cells(name) for name in self.categories}, len(table))
-            yield names, self.continuous(self.measures(table), len(table)), codes
+        for table, names in identifiers_in(tables, self.identifiers, self.columns):
+            categorical = {name: table.cells(name) for name in self.categories}
+            codes = self.codes(categorical, len(table))
+            for (name, cells), own in zip(categorical.items(), codes.T, strict=True):
+                unseen = (own < 0) & cells.spread([bool(_category(text)) for text in cells.texts])
+                if 0 < len(self.categories[name]) < MOST_CATEGORIES and unseen.any():
+                    example = cells.texts[cells.places[unseen.argmax()]][:40]
+                    note(f"The model has learnt nothing about some values of {name!r}, such as {example!r}.")
+            yield names, self.continuous(self.measures(table, opening), len(table)), codes
 
     def example(self) -> Tensor:
         return torch.rand(2, len(self.feature_names), generator=torch.Generator().manual_seed(0))

@@ -56,7 +56,7 @@ def parse(given: dict[str, Any], how: Reading, layout: TabularEncoder | None) ->
     layout = layout or _lay_out(train, features, identifiers, how)
     labelled.note_unused([*layout.columns, *(train.columns.keys() - features)], "training had no such column")
 
-    parts = [layout.measures(table) for table in labelled.tables.values()]
+    parts = [layout.measures(table, how.opening) for table in labelled.tables.values()]
     measures = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
     categorical = {name: labelled.cells(name) for name in layout.categories}
 
@@ -98,11 +98,12 @@ def _features(
 def _lay_out(train: Table, features: list[str], identifiers: list[str], how: Reading) -> TabularEncoder:
     decimal = decimal_point(train) or how.target.decimal
     layout = TabularEncoder([], {}, {}, how.target.decimal or decimal, how.header, identifiers=identifiers)
+    layout.exact, layout.delimiter = True, train.delimiter
     categorical = set(map(train.spelling, how.categorical))
     for name in features:
         if name in categorical:
             layout.categories[name] = []
-        elif holds_dates(train, name):
+        elif holds_dates(train, name, how.date_format):
             layout.dates[name] = as_days(train, name, how.date_format)[1]
         elif holds_times(train, name):
             layout.times.append(name)

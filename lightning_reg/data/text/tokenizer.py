@@ -75,7 +75,9 @@ class TextEncoder(Encoder):
                 yield from self._parts(file, opening, size)
         elif isinstance(source, str | Path) or hasattr(source, "columns"):
             column = self.column or "text"
-            for table, names in identifiers_in(read_parts(source, Sought([column], self.header), opening), []):
+            for table, names in identifiers_in(
+                read_parts(source, Sought([column], self.header), opening), [], [column]
+            ):
                 yield names, table.cells(column).by_row()
         else:
             remaining = iter(source)
