@@ -33,6 +33,13 @@ def claim_folder(out: str | Path | None, name: str) -> Path:
     raise InputError(f"out: {str(out)!r} exists and is not empty. Choose another folder{hint}.")
 
 
+def is_ours(folder: Path) -> bool:
+    """Whether a folder is a run or a study, or the place where those go by default."""
+    if folder.name == "runs" and any(folder.iterdir()):
+        return all(map(is_ours, folder.iterdir()))
+    return (folder / "recipe.yaml").is_file()
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,7 +61,8 @@ class RunFolder:
         write_json(self.manifest_path, (self.manifest() if self.manifest_path.exists() else {}) | values)
 
     def has_results(self) -> bool:
-        return any(path.exists() for path in (self.best, self.last, self.metrics, self.summary))
+        """Whether the run got as far as its first `last.ckpt`, which `metrics.csv` is written with."""
+        return self.metrics.exists() or self.summary.exists() or "outcome" in self.manifest()
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from lightning_reg.data.threads import in_threads
 _MOST_BYTES_READ = 2**31
 _FEWEST_BYTES_A_FILE, _PIECE = 2**12, 2**16
 MOST_BYTES_DECODED = 2**30
+_FEW_FILES, _FEW_BYTES = 2000, 2**25
 _JPEG_METADATA = {bytes([0xFF, marker]) for marker in (*range(0xE0, 0xF0), 0xFE)}
 
 
@@ -58,7 +59,9 @@ def decoded_digests(
     paths: Sequence[str], digests: np.ndarray, size: int, decode: Callable[[str], np.ndarray]
 ) -> np.ndarray:
     """Return digests that also agree for a copy in another file format, if decoding all files is affordable."""
-    if size > MOST_BYTES_DECODED or all(path.lower().endswith((".jpg", ".jpeg")) for path in paths):
+    # Copies of a JPEG file nearly always have its bytes, so among those only a moment is spent on the rest.
+    is_quick = len(paths) <= _FEW_FILES and size <= _FEW_BYTES
+    if size > MOST_BYTES_DECODED or (not is_quick and all(p.lower().endswith((".jpg", ".jpeg")) for p in paths)):
         return digests
 
     def digest(row: int) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lightning_reg.core.errors import ArgumentError, InputError
+from lightning_reg.core.folder import is_ours
 from lightning_reg.data import copies, layouts
 from lightning_reg.data.encoder import Names
 from lightning_reg.data.notes import note
@@ -132,7 +133,16 @@ def _folder(path: str | Path, argument: str) -> Path:
 
 def _split_folders(root: Path, suffixes: Collection[str]) -> dict[str, Path]:
     filled = (f for f in _subfolders(root) if any(_has_suffix(path, suffixes) for path in _walk(str(f), set())))
-    return layouts.split_folders(root, {folder: [inner.name for inner in _subfolders(folder)] for folder in filled})
+    listing = {folder: [inner.name for inner in _subfolders(folder)] for folder in map(_unwrapped, filled)}
+    return layouts.split_folders(root, listing)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking an archive often puts a folder inside one of the same name."""
+    entries = _entries(str(folder))
+    return (
+        folder / folder.name if [(entry.name, entry.is_dir()) for entry in entries] == [(folder.name, True)] else folder
+    )
 
 
 def _class_files(folder: Path, suffixes: Collection[str], split: str, skips_masks: bool) -> dict[str, list[str]]:
@@ -184,7 +194,8 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [Path(path) for path in sorted((e.path for e in _entries(str(folder)) if e.is_dir()), key=_composed)]
+    paths = sorted((entry.path for entry in _entries(str(folder)) if entry.is_dir()), key=_composed)
+    return [inner for inner in map(Path, paths) if not is_ours(inner)]
 
 
 def _walk(folder: str, visited: set[str]) -> Iterator[str]:

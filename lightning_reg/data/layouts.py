@@ -61,7 +61,14 @@ def _refuse_parts(folders: Listing, has_split_names: bool, are_all_splits: bool)
     spoken = [" ".join(words_in(name)) for name in names]
     hold_the_same = len(first) > 1 and all(set(inner) == set(first) for inner in folders.values())
     is_a_part = has_split_names or any(map(_PART.fullmatch, spoken)) or all(map(_NUMBERED_PART.fullmatch, spoken))
-    if are_all_splits or all(map(_PART.fullmatch, spoken)) or (hold_the_same and is_a_part):
+    holds_its_siblings = any(
+        _split_named_by(f, False) and set(inner) & set(names) - {f.name} for f, inner in folders.items()
+    )
+    # As in trainA, trainB, testA and testB.
+    rests = [{re.sub(rf"\b({words})\b", "*", name) for name in spoken} - set(spoken) for words in _SPLIT_WORDS.values()]
+    come_in_pairs = bool(rests[0] & (rests[1] | rests[2]))
+    are_parts = are_all_splits or all(map(_PART.fullmatch, spoken)) or (hold_the_same and is_a_part)
+    if are_parts or holds_its_siblings or come_in_pairs:
         raise InputError(
             f"The folders {listed(names)} are splits or parts of the data, not classes. Name them train/, val/ and "
             "test/, each with a folder for each class, or give them as data.path, data.val_path and data.test_path."

@@ -21,7 +21,7 @@ class RunProgress(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        total = total_steps(trainer)
+        total, self._is_resuming = total_steps(trainer), trainer.global_step > 0
         self._bar = progress_bar(
             total=None if math.isinf(total) else total,
             initial=trainer.global_step,
@@ -30,7 +30,8 @@ class RunProgress(ProgressBar):
         )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._bar.total and self._bar.n == self._bar.initial > 0:  # the earlier steps may have had another size
+        if self._is_resuming and self._bar.total:  # the earlier steps may have had another size
+            self._is_resuming = False
             self._bar.total = total_steps(trainer) + trainer.global_step - scheduled_step(trainer, batch_idx)
 
     def on_train_batch_end(self, trainer: Trainer, *batch: Any) -> None:

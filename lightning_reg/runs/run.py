@@ -48,24 +48,25 @@ def run_request(request: Request) -> Result | None:
         return _run(request, held)
 
 
-def _prepare(request: Request, recorder: RunRecorder) -> tuple[Parts, Trainer, Path | None]:
-    """Build what trains, and return the checkpoint to go on from, if any."""
+def _prepare(request: Request, recorder: RunRecorder) -> tuple[Parts, Trainer, int]:
+    """Build what trains, and return the step to go on from."""
     recipe = request.recipe
     last = last_checkpoint(request.resume) if request.resume else None
     parts = build(recipe, StoredModel.from_checkpoint(last).data if last else None)
     shows_progress = trainer_settings(recipe).get("enable_progress_bar", True)
     trainer = parts.trainer([recorder, RunProgress()] if shows_progress else [recorder])
-    if not (last and request.stored and request.resume):
-        return parts, trainer, None
+    if not (last and request.stored):
+        return parts, trainer, 0
     check_room(recipe, request.stored, trainer, last)
     check_place_in_epoch(recipe, request.stored, trainer, last)
-    return parts, trainer, request.resume.last
+    return parts, trainer, last["global_step"]
 
 
 def _run(request: Request, held: ExitStack) -> Result | None:
     recipe, recorder = request.recipe, RunRecorder()
     tracker = Tracker.of(recipe)
-    parts, trainer, checkpoint = _prepare(request, recorder)
+    parts, trainer, first_step = _prepare(request, recorder)
+    checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
     if not trainer.is_global_zero:
         recorder.folder = RunFolder(Path())
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
@@ -84,7 +85,7 @@ def _run(request: Request, held: ExitStack) -> Result | None:
                 known_id = folder.manifest().get("wandb_id")
                 trainer.loggers = list(tracker.start(recipe, folder.path, folder.path.name, known_id))
                 folder.update_manifest(wandb_id=tracker.run and tracker.run.id)
-            _fit(trainer, parts, folder, checkpoint)
+            _fit(trainer, parts, folder, checkpoint, first_step)
         with stopped_by_signals(partial(_how_to_go_on, folder)):
             return _conclude(parts, trainer.strategy.root_device, folder, tracker)
     except OSError as error:
@@ -99,12 +100,10 @@ def _run(request: Request, held: ExitStack) -> Result | None:
 def _how_to_go_on(folder: RunFolder) -> str:
     if not folder.manifest_path.exists():
         return ""
-    if folder.has_results() and not folder.last.exists():
-        return "The run had not saved last.ckpt yet, so start it again in another folder."
     return f"Continue with: lightning-reg run {shlex.quote(f'resume={folder.path}')}"
 
 
-def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | None) -> None:
+def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | None, first_step: int) -> None:
     if trainer.world_size > 1:  # when one process dies, Lightning kills the others without a word
         processes = f"Training in {trainer.world_size} processes. If one fails, all stop."
         print(processes, _how_to_go_on(folder), file=sys.stderr)
@@ -115,7 +114,7 @@ def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | N
     except SystemExit:  # how Lightning ends on Ctrl-C
         raise KeyboardInterrupt from None
     except Exception as error:
-        if isinstance(error, ValueError | MisconfigurationException) and trainer.global_step == 0 and not checkpoint:
+        if isinstance(error, ValueError | MisconfigurationException) and trainer.global_step == first_step:
             folder.discard_if_unused()  # a setting is wrong, and resuming would fail again
             raise InputError(" ".join(str(error).split())) from error
         if isinstance(error, InputError):

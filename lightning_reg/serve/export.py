@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_reg.core.errors import InputError, RunError, first_line
 from lightning_reg.core.extras import require
-from lightning_reg.core.files import checksum, locked_output
+from lightning_reg.core.files import checksum, locked_output, write_bytes
 from lightning_reg.core.folder import write_json
 from lightning_reg.modules.base import LitModule
 from lightning_reg.serve.predictor import Predictor
@@ -84,7 +84,7 @@ def export(
             for name, value in module.model.state_dict().items()
         }
         # Through memory, because these libraries answer a full disk with errors of their own, or abort.
-        (partial / WEIGHTS_FILE).write_bytes(save(weights))
+        write_bytes(partial / WEIGHTS_FILE, save(weights))
         description = {name: value for name, value in vars(stored).items() if name != "weights"}
         write_json(partial / DESCRIPTION_FILE, description | {"checksum": checksum(partial / WEIGHTS_FILE)})
         again = Predictor(
@@ -96,7 +96,7 @@ def export(
         try:
             program = torch.export.export(_Program(module).eval(), (example,), dynamic_shapes=(free,))
             torch.export.save(program, archive := io.BytesIO())
-            (partial / "model.pt2").write_bytes(archive.getbuffer())
+            write_bytes(partial / "model.pt2", archive.getvalue())
             if runtime:
                 torch.onnx.export(
                     program,

@@ -14,7 +14,7 @@ import joblib
 import torch
 
 from lightning_reg.core.errors import InputError, RunError
-from lightning_reg.core.files import LOCK_FILE, locked, remove_partial_files, write_text
+from lightning_reg.core.files import LOCK_FILE, checksum, locked, remove_partial_files, write_text
 from lightning_reg.core.folder import claim_folder, read_json, write_json, write_rows
 from lightning_reg.core.process import start_worker
 from lightning_reg.core.progress import progress_bar
@@ -137,7 +137,7 @@ class Study:
         self.folder = out if continues else claim_folder(self._out, f"{self.recipe.name}-{self.kind}")
         if not continues:
             self._lock(self.folder, shared)
-        write_json(self.folder / _MANIFEST, {"study": self.kind, "data": self._data})
+        write_json(self.folder / _MANIFEST, (manifest if continues else {}) | {"study": self.kind, "data": self._data})
         write_text(self.folder / "recipe.yaml", self.recipe.as_yaml())
         (self.folder / "trials").mkdir(exist_ok=True)
 
@@ -146,6 +146,15 @@ class Study:
         if not shared:
             self._held.enter_context(locked(folder / LOCK_FILE, folder))
             self._held.callback(remove_partial_files, folder / "trials")  # of workers that were ended
+
+    def write_recipe(self, name: str, recipe: Recipe) -> Path | None:
+        """Write a recipe for users to run. If they have edited the earlier one, return where that is kept."""
+        path, manifest, kept = self.folder / name, read_json(self.folder / _MANIFEST), None
+        if path.exists() and manifest.get(name, checksum(path)) != checksum(path):
+            kept = path.replace(path.with_stem(f"{path.stem}-edited-{checksum(path)[:6]}"))
+        write_text(path, recipe.as_yaml())
+        write_json(self.folder / _MANIFEST, manifest | {name: checksum(path)})
+        return kept
 
     def file_of(self, trial: Trial) -> Path:
         settings = described({key: value for key, value in trial.recipe.settings.items() if key != "wandb"})

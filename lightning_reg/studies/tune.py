@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning_reg.core.errors import InputError
-from lightning_reg.core.files import write_text
 from lightning_reg.core.metric_names import Mode, is_of_another_split
 from lightning_reg.studies.criterion import Criterion
 from lightning_reg.studies.grids import Grid, Over, grids_for, with_values
@@ -60,11 +59,13 @@ def tune(
         study.require_results(map(_merged, candidates))
         best = _best(candidates, criterion)
         metric = criterion.name_in(best.folds[0])
-        write_text(study.folder / "best.yaml", with_values(study.recipe, best.values).as_yaml())
+        set_aside = study.write_recipe("best.yaml", with_values(study.recipe, best.values))
 
         chosen = ", ".join(f"{key}={value}" for key, value in best.values.items())
         score = statistics.fmean(map(criterion.value_in, best.folds))
         notes = [f"Best: {chosen}, with {metric} {score:.4g}. best.yaml has the recipe."]
+        if set_aside:
+            notes.append(f"You had edited best.yaml. That version is now {set_aside.name}.")
         rows = [_row(candidate, metric, criterion, candidate is best) for candidate in candidates]
         is_tie = len(rows) > 1 and len({row[metric] for row in rows}) == 1
         if is_tie:

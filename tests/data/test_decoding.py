@@ -54,6 +54,9 @@ SCANS = {
     "signed": (grey(lambda n: scan(n, -1000, 1).astype("i4")), "tif"),
     "16-bit colour": (lambda path, n: cv2.imwrite(path, np.dstack([scan(n, 1030, 1)] * 3).astype("u2")), "png"),
     "16-bit colour TIFF": (lambda path, n: cv2.imwrite(path, np.dstack([scan(n, 1030, 1)] * 3).astype("u2")), "tif"),
+    "16-bit PPM": (lambda path, n: cv2.imwrite(path, np.dstack([scan(n, 1030, 1)] * 3).astype("u2")), "ppm"),
+    "float colour": (lambda path, n: cv2.imwrite(path, np.dstack([scan(n, 3, 0.01)] * 3).astype("f4")), "tif"),
+    "doubles": (lambda path, n: cv2.imwrite(path, scan(n, 3, 0.01)), "tif"),
     "white on nothing": (grey(white_on_nothing), "png"),
 }
 
@@ -91,6 +94,20 @@ def test_new_images_outside_the_range_of_training_are_pointed_out():
     encoder = reg.ImageDataModule(folder(*SCANS["16 bits, dark"])).encoder
     with pytest.warns(UserWarning, match="become one grey level"):
         next(encoder.batches([scan(1, 9000, 1).astype("u2")], 1))
+
+
+def test_transparency_is_laid_on_a_grey_that_hides_no_shape():
+    def icon(number):
+        return np.dstack([np.full((8, 8, 3), [255, 128, 0][number % 3]), 255 * SQUARE]).astype("u1")
+
+    encoder = reg.ImageDataModule(folder(grey(icon), "png")).encoder
+    assert encoder.background == 192
+    with pytest.warns(UserWarning, match="Some images vanish"):
+        next(encoder.batches([Image.fromarray(np.dstack([np.full((8, 8, 3), 192), 255 * SQUARE]).astype("u1"))], 1))
+
+
+def test_an_offset_does_not_drown_a_faint_sound():
+    np.testing.assert_allclose(read_clip(0.5 + tone(500) / 500, 8000), 2 * tone(500), atol=1e-3)
 
 
 def test_photographs_in_16_bits_give_what_their_bytes_give():
@@ -134,7 +151,7 @@ def test_channels_of_opposite_polarity_do_not_cancel(seconds):
     wave = tone(440, seconds)
     soundfile.write("a.wav", np.stack([wave, -wave], axis=1), 8000, "FLOAT")
     np.testing.assert_allclose(read_clip("a.wav", 8000)[:2000], 2 * wave[:2000], atol=1e-3)
-    assert not read_clip("a.wav", 8000, aligns_channels=False)[:2000].any()
+    assert not read_clip("a.wav", 8000, mends=False)[:2000].any()
 
 
 @pytest.mark.parametrize("rate", [16_000, 44_100])

@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 
 import lightning_reg as reg
 from lightning_reg.data import copies
-from tests.commands import audio_folder, image_folder
+from tests.commands import SMALL, audio_folder, image_folder
 
 
 def originals_by_split(data, paths):
@@ -26,11 +26,24 @@ def retagged(file, copy):
     copy.write_bytes(content[:2] + b"\xff\xfe\x00\x09holiday" + content[2:])
 
 
+def with_alpha(file, copy):
+    Image.open(file).convert("RGBA").save(copy)
+
+
+def turned(file, copy):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.open(file).transpose(Image.Transpose.ROTATE_90).save(copy, exif=exif)
+
+
 def converted(file, copy):
     Image.open(file).save(copy.with_suffix(".bmp"))
 
 
-@pytest.mark.parametrize(("suffix", "copy"), [("png", shutil.copy), ("jpg", retagged), ("jpg", converted)])
+@pytest.mark.parametrize(
+    ("suffix", "copy"),
+    [("png", shutil.copy), ("jpg", retagged), ("jpg", converted), ("png", with_alpha), ("png", turned)],
+)
 @pytest.mark.parametrize("count", [4, 20])
 @pytest.mark.parametrize("group", [None, r"(.*)\."])
 def test_copies_of_a_picture_stay_on_one_side(suffix, copy, count, group):
@@ -94,6 +107,8 @@ def test_split_folders_under_other_names(names):
         (["set A/a", "set A/b", "set B/a", "set B/b"], "not classes"),
         (["rest/a", "rest/b", "test/a", "test/b"], "not classes"),
         (["val", "test"], "not classes"),
+        (["cat", "dog", "test/cat", "test/dog"], "not classes"),
+        (["trainA", "trainB", "testA", "testB"], "not classes"),
         (["trainset", "testset"], "no class folders"),
         (["images", "masks"], "holds masks"),
         (["train_images", "train_masks"], "holds masks"),
@@ -113,6 +128,26 @@ def test_what_is_not_a_class_is_not_taken_for_one(folders, message):
 )
 def test_classes_that_only_sound_like_it(classes):
     assert reg.ImageDataModule(image_folder("photos", classes)).classes == list(classes)
+
+
+def test_masks_are_known_by_what_they_hold():
+    for file in list(image_folder("photos", ["input"]).glob("*/*")):
+        Path("photos/target").mkdir(exist_ok=True)
+        Image.open(file).convert("L").point(lambda level: level // 100).save(f"photos/target/{file.stem}_1st.png")
+    with pytest.raises(reg.InputError, match="'target' holds masks"):
+        reg.ImageDataModule("photos").setup()
+
+
+def test_splits_that_were_unpacked_into_a_folder_of_their_own_name():
+    for name in ("seg_train", "seg_test"):
+        image_folder(f"photos/{name}/{name}")
+    assert reg.ImageDataModule("photos").classes == ["blue", "green", "red"]
+
+
+def test_runs_inside_the_data_are_no_classes(monkeypatch):
+    monkeypatch.chdir(image_folder("photos"))
+    for out in ([], ["out=first"], []):
+        assert reg.run("image", ["data.path=.", *SMALL, *out]).summary["classes"] == ["blue", "green", "red"]
 
 
 def test_the_masks_inside_a_class_are_named_and_not_trained_on():

@@ -62,7 +62,7 @@ def sabotaged(fault, *more):
         ("SIGHUP@10", [], 129, "Stopped."),
         ("SIGKILL@2", [], -9, ""),
         ("save@9", [], -9, ""),
-        ("disk@9", [], 1, "last.ckpt': File too large."),
+        ("disk@9", [], 1, ".ckpt': File too large."),
         ("worker@6", ["data.num_workers=1"], 1, "DataLoader worker"),
     ],
 )

@@ -146,6 +146,16 @@ def test_without_a_sound_last_checkpoint_nothing_is_touched(harm, message, capsy
     assert_refused(capsys, message)
 
 
+def test_a_run_that_never_saved_its_last_checkpoint_starts_again(monkeypatch):
+    table_file("t.csv")
+    monkeypatch.setenv("FAULT", "SIGINT@3")
+    fault = ["regularize.fault.class_path=tests.runs.saboteur.Saboteur", "data.batch_size=16"]
+    assert main(["run", *TABLE, *fault, "trainer.val_check_interval=2", "out=run"]) == 130
+    assert (Path("run/best.ckpt").exists(), Path("run/last.ckpt").exists()) == (True, False)
+    monkeypatch.delenv("FAULT")
+    assert run("resume=run")["epochs"] == 2
+
+
 def flip_a_weight(file):
     weight = reg.load("run").module.model.layers[0].weight.detach().numpy().tobytes()
     content = bytearray(file.read_bytes())

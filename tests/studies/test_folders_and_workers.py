@@ -51,6 +51,15 @@ def test_a_study_of_your_own_loaders_refuses_other_samples():
         tune_on(x + 1)
 
 
+def test_a_best_recipe_that_was_edited_is_kept():
+    table_file("t.csv")
+    tune(), tune()
+    assert not list(Path("study").glob("best-*"))
+    Path("study/best.yaml").write_text("extends: tabular  # mine\n")
+    assert "You had edited best.yaml" in str(tune())
+    assert [file.read_text() for file in Path("study").glob("best-*")] == ["extends: tabular  # mine\n"]
+
+
 def test_a_study_names_what_was_left_out():
     Path("t.csv").write_text(table_file("t.csv").read_text() + "1,2,red,3,\n")
     assert "1 row(s) without a target" in str(tune())

@@ -46,5 +46,7 @@ class LoopPosition:
             internals.reenter_between_epochs(trainer, self.plateau_step_due)
         else:
             # Our loaders move the counters when the batch size has changed.
-            self.batches_done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+            done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+            self.validated |= self.batches_done != done < trainer.num_training_batches
+            self.batches_done = done
             internals.reenter_in_an_epoch(trainer, self.batches_done, self.validated)

@@ -64,16 +64,18 @@ class LongClip:
 Clip = np.ndarray | LongClip
 
 
-def read_clip(clip: Any, sample_rate: int, aligns_channels: bool = True) -> Clip:
+def read_clip(clip: Any, sample_rate: int, mends: bool = True) -> Clip:
     """Return a file in mono at `sample_rate`. A waveform, T or C×T, is taken to be at that rate already."""
     if isinstance(clip, str | Path):
         with opened(str(clip)) as file:
             if file.frames > LONG_SECONDS * file.samplerate:
-                return _long_clip(file, str(clip), sample_rate, aligns_channels)
+                return _long_clip(file, str(clip), sample_rate, mends)
             frames, own_rate = _read(file), file.samplerate
     else:
         frames, own_rate = as_frames(clip), sample_rate
-    wave = _resampled(frames @ _weights([frames], frames.shape[1], aligns_channels), own_rate, sample_rate)
+    if mends and len(frames) and (np.abs(frames.mean(axis=0)) > frames.std(axis=0)).any():
+        frames = frames - frames.mean(axis=0)  # a sensor's offset would set the peak, and the sound be too faint
+    wave = _resampled(frames @ _weights([frames], frames.shape[1], mends), own_rate, sample_rate)
     return wave / _peak([wave], clip)
 
 
@@ -105,8 +107,8 @@ def _resampled(wave: np.ndarray, own_rate: int, rate: int) -> np.ndarray:
     return wave if own_rate == rate else soxr.resample(wave, own_rate, rate)
 
 
-def _long_clip(file: soundfile.SoundFile, path: str, sample_rate: int, aligns_channels: bool) -> LongClip:
-    weights = _weights(_blocks(file), file.channels, aligns_channels)
+def _long_clip(file: soundfile.SoundFile, path: str, sample_rate: int, mends: bool) -> LongClip:
+    weights = _weights(_blocks(file), file.channels, mends)
     waves: Iterable[np.ndarray] = (block @ weights for block in _blocks(file))
     if file.samplerate != sample_rate:
         waves = map(soxr.ResampleStream(file.samplerate, sample_rate, 1).resample_chunk, waves)
@@ -114,10 +116,10 @@ def _long_clip(file: soundfile.SoundFile, path: str, sample_rate: int, aligns_ch
     return LongClip(path, sample_rate, round(file.tell() * sample_rate / file.samplerate), weights * gain)
 
 
-def _weights(blocks: Iterable[np.ndarray], channels: int, aligns: bool) -> np.ndarray:
+def _weights(blocks: Iterable[np.ndarray], channels: int, mends: bool) -> np.ndarray:
     """Return each channel's share of the mix. Channels of opposite polarity would cancel, and are turned round."""
     weights = np.full(channels, 1 / channels, np.float32)
-    if aligns and channels > 1:
+    if mends and channels > 1:
         products = sum((block.T @ block for block in blocks), np.zeros((channels, channels)))
         if products.sum() < _CANCELLING * products.trace():
             weights[products[products.diagonal().argmax()] < 0] *= -1

@@ -37,14 +37,14 @@ class AudioEncoder(Encoder):
     samples: int
     mean: list[float]  # of each mel band
     std: float
-    aligns_channels: bool = False  # as format 1 did not
+    mends: bool = False  # channels that would cancel, and offsets; format 1 did not
 
     @property
     def _hop(self) -> int:
         return round(_HOP_SECONDS * self.sample_rate)
 
     def read(self, source: Any) -> Clip:
-        return read_clip(source, self.sample_rate, self.aligns_channels)
+        return read_clip(source, self.sample_rate, self.mends)
 
     def pad(self, clips: Iterable[Clip], at_random: bool = False) -> Waves:
         """Cut long clips, at their middle or at random, and pad short ones. They may be read one at a time."""

@@ -51,7 +51,7 @@ class AudioDataModule(DataModule[AudioEncoder]):
         self,
         path: Source,
         *,
-        sample_rate: Annotated[int, Ge(1000), Le(384_000)] | None = None,
+        sample_rate: Annotated[int, Ge(survey.LOWEST_RATE), Le(384_000)] | None = None,
         duration: Annotated[float, Ge(0.05), Le(MAX_SECONDS)] | None = None,
         n_mels: Annotated[int, Ge(8), Le(256)] = 40,
         transform: Any = None,
@@ -94,7 +94,7 @@ class AudioDataModule(DataModule[AudioEncoder]):
         usual = np.clip(np.quantile([round(clip.seconds * rate) for clip in self._heard], 0.95), rate / 10, 10 * rate)
         samples = round(self.duration * rate) if self.duration else int(usual)
         survey.note_losses(self._heard, samples / rate)
-        plain = AudioEncoder(rate, samples, [0.0] * self.n_mels, 1.0, aligns_channels=True)
+        plain = AudioEncoder(rate, samples, [0.0] * self.n_mels, 1.0, mends=True)
         sources, parts = [self._source[0][row] for row in self._surveyed], []
         step = max(1, _SAMPLES_AT_ONCE // samples)
         for start in range(0, len(sources), step):
@@ -117,7 +117,7 @@ class AudioDataModule(DataModule[AudioEncoder]):
         if split == "clean" and "train" in self._stages:
             held = self._held
         elif not self._streams(split):
-            held = remembered(_read_all, clips, self.splits[split], encoder.sample_rate, encoder.aligns_channels)
+            held = remembered(_read_all, clips, self.splits[split], encoder.sample_rate, encoder.mends)
         if split == "train":
             self._held = held
         steps = self._transforms_by_stage("waveform", "spectrogram", "mix")
@@ -163,8 +163,9 @@ def _find_clips(given: dict[str, Any], group: str | None, began_in: int) -> tupl
 
 
 def _stored_sound(path: str) -> np.ndarray:
-    return read_middle(path, LONG_SECONDS)[0]
+    frames = read_middle(path, LONG_SECONDS)[0]
+    return frames[:, :1] if (frames == frames[:, :1]).all() else frames
 
 
-def _read_all(clips: Any, rows: Rows, sample_rate: int, aligns_channels: bool) -> dict[int, Clip]:
-    return {row: read_clip(clips[row], sample_rate, aligns_channels) for row in rows.tolist()}
+def _read_all(clips: Any, rows: Rows, sample_rate: int, mends: bool) -> dict[int, Clip]:
+    return {row: read_clip(clips[row], sample_rate, mends) for row in rows.tolist()}

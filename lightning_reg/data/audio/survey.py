@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_reg.core.errors import InputError
 from lightning_reg.data.audio.decode import as_frames, read_middle
 from lightning_reg.data.notes import note
 
+LOWEST_RATE = 1000
 _USUAL_RATE = 16_000
 _SECONDS_HEARD = 2
 _SOME_CLIPS = 0.1
@@ -51,6 +53,8 @@ def choose_rate(heard: Sequence[Heard]) -> int:
     if len(high) >= _SOME_CLIPS * len(heard):
         return max(high)
     rate = int(np.median([clip.rate for clip in heard]))
+    if rate < LOWEST_RATE:
+        raise InputError(f"The clips have {rate} samples a second, too few for spectrograms with windows of 25 ms.")
     if rate > _USUAL_RATE:
         note(f"Sound above 8 kHz is left out, as most clips have little there. data.sample_rate={rate} keeps it.")
     return min(rate, _USUAL_RATE)

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from lightning_reg.core.errors import InputError
+from lightning_reg.core.errors import InputError, first_line
 from lightning_reg.data.notes import note
 
 # HEIC is listed so that such photographs are reported, and read once a Pillow plugin for them is registered.
@@ -20,6 +20,7 @@ SUFFIXES = frozenset(
 )
 MAX_PIXELS = 175_000_000
 WHITE = 255
+_ODD_GREY = 97
 
 # Given an image's height and width, says by what factor it may be reduced.
 Reduction = Callable[[int, int], float]
@@ -41,8 +42,12 @@ class Tones:
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Image.Image]:
+def opened(path: str) -> Iterator[Image.Image | np.ndarray]:
+    """Open a file with Pillow. A TIFF of doubles or of float colours, which Pillow lacks, comes as H×W×C."""
     try:
+        if path.lower().endswith((".tif", ".tiff")) and not _is_for_pillow(path):
+            yield deep_colours(path, cv2.IMREAD_UNCHANGED)
+            return
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -51,69 +56,86 @@ def opened(path: str) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise InputError(f"{path!r} has more than {MAX_PIXELS:,} pixels, the limit for one image.") from None
+    except (OSError, SyntaxError, ValueError, cv2.error) as error:
+        cause = "it is damaged, or not an image that Pillow can open" if "identify" in str(error) else first_line(error)
+        raise InputError(f"Cannot read the image {path!r}: {cause}.") from None
+
+
+def _is_for_pillow(path: str) -> bool:
+    try:
+        Image.open(path).close()
     except UnidentifiedImageError:
-        raise InputError(
-            f"Cannot read the image {path!r}: it is damaged, or not an image that Pillow can open, as are those with "
-            "over three bands, or with several of floats."
-        ) from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"Cannot read the image {path!r}: {error}.") from None
+        return False
+    return True
 
 
 def read_image(path: str, tones: Tones, reduction: Reduction) -> np.ndarray:
     """Decode a file. A JPEG is decoded at a half, a quarter or an eighth of its size where that is allowed."""
     with opened(path) as image:
-        width, height = image.size
         is_deep = tones.ranges is not None and has_deep_colours(image)  # asked first: EXIF may load the pixels
         factor = reduction(*upright_size(image))
-        if is_deep:
-            return as_pixels(deep_colours(path), tones)
+        if isinstance(image, np.ndarray) or is_deep:
+            return as_pixels(deep_colours(path) if is_deep else image, tones)
         if factor >= 2:
-            image.draft(None, (math.ceil(width / factor), math.ceil(height / factor)))
-        if _orientation(image) != 1:
-            ImageOps.exif_transpose(image, in_place=True)
-        return as_pixels(image, tones)
+            image.draft(None, (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+        return as_pixels(_upright(image), tones)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    if _orientation(image) != 1:
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def upright_size(image: Image.Image) -> tuple[int, int]:
+def upright_size(image: Image.Image | np.ndarray) -> tuple[int, int]:
     """Return the height and the width."""
+    if isinstance(image, np.ndarray):
+        return image.shape[0], image.shape[1]
     return image.size if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
 
 
 def read_values(path: str) -> np.ndarray:
-    """Return all that a file holds, at its own depth, so that two files can be compared."""
+    """Return all that a file shows, at its own depth, so that two files can be compared."""
     with opened(path) as image:
         if has_deep_colours(image):
             return deep_colours(path)
-        if is_deep_grey(image):
+        if isinstance(image, np.ndarray) or is_deep_grey(_upright(image)):
             return own_values(image)
-        return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+        return pixels if (pixels[..., 3:] < 255).any() else pixels[..., :3]
 
 
 def is_deep_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def has_deep_colours(image: Image.Image) -> bool:
-    """Whether a file has 16 bits in each of several bands, of which Pillow would keep the upper 8."""
-    return len(image.getbands()) > 1 and ";16" in str(getattr(image, "tile", "")) and image.format in ("PNG", "TIFF")
+def has_deep_colours(image: Any) -> bool:
+    """Whether a file may have 16 bits in each of several bands, of which Pillow would keep the upper 8."""
+    if isinstance(image, np.ndarray) or len(image.getbands()) == 1 or not image.tile:
+        return False
+    layout = image.tile[0].args
+    if image.format == "PPM":
+        return isinstance(layout, tuple) and layout[-1] > 255  # its largest value
+    return image.format == "JPEG2000" or (image.format in ("PNG", "TIFF") and ";16" in str(layout))
 
 
-def deep_colours(path: str) -> np.ndarray:
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
-    if pixels is None:
-        raise OSError("it is damaged")
-    return pixels[..., ::-1]
+def deep_colours(path: str, flags: int = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR) -> np.ndarray:
+    content = np.fromfile(path, np.uint8)
+    pixels = cv2.imdecode(content, flags) if len(content) else None
+    if pixels is None or pixels.shape[2:] not in ((), (3,)):
+        raise OSError("it is damaged, or has other than one band or three")
+    return np.atleast_3d(pixels)[..., ::-1]
 
 
 def own_values(image: Any) -> np.ndarray:
     """Return a Pillow image, an H×W×C array or a C×H×W tensor as H×W×C, in its own type."""
     if isinstance(image, Image.Image) and not is_deep_grey(image):
-        image = _as_bytes(image, Tones(1 if image.mode in ("1", "L") else 3))
+        # Transparency is kept apart by laying it on a grey that shapes seldom have.
+        image = _as_bytes(image, Tones(1 if image.mode in ("1", "L") else 3, background=_ODD_GREY))
     pixels = np.asarray(image.detach().cpu() if isinstance(image, Tensor) else image)
     if pixels.ndim == 2:
         pixels = pixels[..., None]
@@ -159,7 +181,10 @@ def _in_own_range(pixels: np.ndarray, is_from_pillow: bool) -> np.ndarray:
 
 def _as_bytes(image: Image.Image, tones: Tones) -> np.ndarray:
     if image.has_transparency_data:  # the colours under transparent pixels are arbitrary
-        image = Image.alpha_composite(Image.new("RGBA", image.size, (tones.background,) * 3), image.convert("RGBA"))
+        shapes = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, (tones.background,) * 3), shapes)
+        if image.getcolors(1) and not shapes.getchannel("A").getcolors(1):
+            note("Some images vanish, as they have just the colour that transparent pixels are given.")
     mode = "L" if tones.channels == 1 else "RGB"
     pixels = np.asarray(image if image.mode == mode else image.convert(mode))
     return pixels.reshape(*pixels.shape[:2], tones.channels)

@@ -22,6 +22,7 @@ from lightning_reg.data.folders import scan_class_folders
 from lightning_reg.data.image import sources
 from lightning_reg.data.image.decode import SUFFIXES, Tones, read_values
 from lightning_reg.data.image.encoder import ImageEncoder
+from lightning_reg.data.image.masks import refuse_masks
 from lightning_reg.data.image.per_image import PerImage, library_of, stacked
 from lightning_reg.data.image.reading import CentreCrop, ImageStore, Size, WholeImage
 from lightning_reg.data.image.survey import fit_tones
@@ -223,6 +224,8 @@ def _open(
     are_folders = [isinstance(source, str | Path) for source in given.values()]
     if all(are_folders):
         files, index = scan_class_folders(given, SUFFIXES, group, read_values, began_in)
+        if began_in > 1:
+            refuse_masks(files, index)
         return sources.FileImages(files, 1 if name == "fashion-mnist" else 3), index
     if any(are_folders) or group:
         raise ArgumentError("group" if group else "path", "needs every split to be a folder of class folders.")

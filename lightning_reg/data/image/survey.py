@@ -22,8 +22,9 @@ from lightning_reg.data.notes import note
 
 _PIXELS_KEPT = 4096  # of each image
 _TAIL = 0.001
-_GREY = 128
-_NEARLY_WHITE, _NEARLY_OPAQUE, _FAINT = 230, 250, 64
+_BACKGROUNDS = (WHITE, 128, 0, 192, 64)
+_VISIBLE = 25  # levels between a shape and its background
+_NEARLY_OPAQUE, _FAINT = 250, 64
 
 
 @dataclass
@@ -32,13 +33,15 @@ class Look:
 
     values: np.ndarray | None = None  # some pixels of a 16-bit or float image, and its extremes
     top: float = 1.0  # of the range that its type has
-    is_white_on_nothing: bool = False
+    colour: np.ndarray | None = None  # of the shapes in an image that is partly transparent
     fourth_band: str | None = None  # the file's name, if its transparency looks like data
     animation: str | None = None
 
 
 def look_at_file(path: str) -> Look:
     with opened(path) as image:
+        if isinstance(image, np.ndarray):
+            return look_at(image)
         _refuse_further_bands(image, path)
         is_deep = has_deep_colours(image)
         look = look_at(deep_colours(path) if is_deep else image)
@@ -68,7 +71,7 @@ def _refuse_further_bands(image: Any, path: str) -> None:
 
 def look_at(image: Any) -> Look:
     if isinstance(image, Image.Image) and not is_deep_grey(image):
-        return Look(is_white_on_nothing=image.has_transparency_data and _is_white_on_nothing(image))
+        return Look(colour=_colour_of_shapes(image) if image.has_transparency_data else None)
     pixels = own_values(image)
     # Negative floats in a tensor come from a Normalize, which is refused when the image is read.
     if pixels.dtype == np.uint8 or (isinstance(image, Tensor) and pixels.dtype.kind == "f" and pixels.min() < -1e-3):
@@ -79,10 +82,15 @@ def look_at(image: Any) -> Look:
     return Look(values, top=1.0 if pixels.dtype.kind == "f" else 65535.0)
 
 
-def _is_white_on_nothing(image: Image.Image) -> bool:
+def _colour_of_shapes(image: Image.Image) -> np.ndarray | None:
     pixels = np.asarray(image.convert("RGBA")).reshape(-1, 4)
-    alpha = pixels[:, 3]
-    return bool(np.ptp(alpha) > 0 and np.average(pixels[:, :3].min(axis=1), weights=alpha) > _NEARLY_WHITE)
+    return np.average(pixels[:, :3], axis=0, weights=pixels[:, 3]) if np.ptp(pixels[:, 3]) else None
+
+
+def _background(looks: list[Look]) -> int:
+    """Return the first grey against which every shape shows, or else the one that hides the fewest."""
+    colours = np.array([look.colour for look in looks if look.colour is not None]).reshape(-1, 3)
+    return min(_BACKGROUNDS, key=lambda grey: (np.abs(colours - grey).max(axis=1) < _VISIBLE).sum())
 
 
 def fit_tones(looks: Iterable[Look], channels: int) -> Tones:
@@ -94,8 +102,7 @@ def fit_tones(looks: Iterable[Look], channels: int) -> Tones:
         )
     if animation := next((look.animation for look in looks if look.animation), None):
         note(f"Of animations, such as {animation!r}, all frames but the first are left out.")
-    background = _GREY if any(look.is_white_on_nothing for look in looks) else WHITE
-    return Tones(channels, _ranges(looks), background)
+    return Tones(channels, _ranges(looks), _background(looks))
 
 
 def _ranges(looks: list[Look]) -> tuple[tuple[float, float], ...] | None:
