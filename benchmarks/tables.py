@@ -23,6 +23,10 @@ def numbers(rows: int, columns: int, decimals: int | None = 4) -> pd.DataFrame:
     return frame.assign(y=rng.choice(["a", "b", "c"], rows))
 
 
+def whole(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.apply(lambda column: column if column.name == "y" else (300 * column.abs()).astype(int))
+
+
 def mixed(rows: int) -> pd.DataFrame:
     """An identifier, dates, categories, counts, and measurements with gaps."""
     rng = np.random.default_rng(0)
@@ -51,6 +55,7 @@ def main() -> None:
         "200,000 × 20, all digits": (partial(numbers, 200_000, 20, None), {}),
         "200,000 × 20, 4 decimals": (partial(numbers, 200_000, 20), {}),
         "200,000 × 20, decimal commas": (partial(numbers, 200_000, 20), european),
+        "200,000 × 20, whole numbers": (lambda: numbers(200_000, 20).pipe(whole), {}),
         "200,000 × 20, mixed": (partial(mixed, 200_000), {}),
         **{f"500 × {count:,}": (partial(numbers, 500, count), {}) for count in (1000, 3000, 10_000)},
     }

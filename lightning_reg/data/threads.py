@@ -1,4 +1,4 @@
-"""Reading many files side by side."""
+"""Working through many files or columns side by side."""
 
 import math
 import time
@@ -13,7 +13,7 @@ _SECONDS_WORTH_A_THREAD = 2e-4
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """Decoding lets go of the interpreter's lock, which pays unless the files are tiny. The first few tell."""
+    """Decoders and Arrow let go of the interpreter's lock, which pays unless the items are tiny. The first few tell."""
     items, results, quickest = iter(items), [], math.inf
     for item in islice(items, 3):
         started = time.perf_counter()

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -139,6 +140,11 @@ def test_a_text_model_names_the_columns_that_it_does_not_read():
     data = reg.TextDataModule("t.csv")
     data.setup()
     assert data.notes == ["Of 't.csv' the column(s) 'title' are left out, as a text model reads only 'text'."]
+
+
+def test_a_frame_without_rows_is_refused():
+    with pytest.raises(reg.InputError, match="has no rows"):
+        texts_of(pd.DataFrame({"y": ["a"], "x": [1.5]}).iloc[:0], ["y"])
 
 
 def two_in_a_zip(path):

@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,8 @@ import pyarrow as pa
 from lightning_reg.core.errors import InputError
 from lightning_reg.data.names import words_in
 from lightning_reg.data.notes import note
-from lightning_reg.data.tables.numbers import mostly, present, sampled
-from lightning_reg.data.tables.table import TEXT, Table, decoded
+from lightning_reg.data.tables.numbers import mostly
+from lightning_reg.data.tables.table import TEXT, Table, decoded, present
 
 _DAYS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d", "%Y-%m-%d"),
@@ -41,16 +41,20 @@ def holds_dates(table: Table, name: str, date_format: str | None) -> bool:
     column = table.column(name)
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return True
-    if date_format and mostly(sampled(column, _SAMPLE), lambda text: _date(text, date_format) is not None):
+    if date_format and mostly(_some(table, name), lambda text: _date(text, date_format) is not None):
         return True
     if pa.types.is_dictionary(column.type):
         return False
     if (values := table.floats(name)) is not None:
         return _holds_serials(values, name)
     return mostly(
-        sampled(column, _SAMPLE),
+        _some(table, name),
         lambda text: _HAS_DATE_SHAPE.match(text) and any(_date(text, form) is not None for form in _DATE_FORMATS),
     )
+
+
+def _some(table: Table, name: str) -> dict[str, int]:
+    return dict(islice(table.sample(name).items(), _SAMPLE))
 
 
 def _holds_serials(values: np.ndarray, name: str) -> bool:
@@ -146,7 +150,7 @@ def holds_times(table: Table, name: str) -> bool:
     column = table.column(name)
     if column.type != TEXT:
         return _is_a_typed_time(column)
-    return table.floats(name) is None and mostly(sampled(column, _SAMPLE), lambda text: _hours(text) is not None)
+    return table.floats(name) is None and mostly(_some(table, name), lambda text: _hours(text) is not None)
 
 
 def _hours(text: str) -> float | None:

@@ -44,7 +44,7 @@ def read_delimited(path: Path, sought: Sought, encoding: str) -> Iterator[Table]
         _name_the_row_names(headers[delimiter], rows, top[start:])
         body = _Body(file, label, delimiter, headers[delimiter], line=start + 1)
         text = "".join(top[start:])
-        while text := text + file.read(_STRETCH) + file.readline():
+        while text := "".join([text, file.read(_STRETCH), file.readline()]):
             yield only_samples(body.split(text if text.endswith("\n") else f"{text}\n"))
             text = ""
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from lightning_reg.core.errors import InputError
 from lightning_reg.data.notes import note
-from lightning_reg.data.tables.table import MISSING_NUMBER, TEXT, Cells, Table, is_numeric
+from lightning_reg.data.tables.table import TEXT, Cells, Table, as_bytes, contains, is_numeric, present
 
 # A column with at least this share of numbers or dates is one, and its other cells are mistakes.
 _MOSTLY = 0.8
@@ -75,19 +75,6 @@ def singular(unit: str) -> str:
     return unit.removesuffix("s") if len(unit) > 3 else unit
 
 
-def present(texts: Collection[str]) -> list[str]:
-    return [text for text in texts if text.casefold() not in MISSING_NUMBER]
-
-
-def sampled(column: pa.Array, size: int = _SAMPLE) -> dict[str, int]:
-    """Count the texts in an even sample of a column, but for its gaps."""
-    column = column.drop_null()
-    counts = Cells.of(column.take(np.arange(0, len(column), max(1, len(column) // size)))).counts()
-    if not present(counts):
-        counts = Cells.of(column).counts()
-    return {text: counts[text] for text in present(counts)}
-
-
 def mostly(counts: dict[str, int], test: Callable[[str], object]) -> bool:
     """Whether most cells pass. One stray word among a few values that repeat often does not change that."""
     passing = [count for text, count in counts.items() if test(text)]
@@ -101,9 +88,9 @@ def holds_numbers(table: Table, name: str) -> bool:
     if column.type != TEXT:
         return is_numeric(column)
     if (values := table.any_floats(name)) is not None:
-        is_whole = not (values > np.floor(values)).any()
+        is_whole = not contains(column, ".") and not contains(column, ",")
         return not np.isnan(values).all() and not (is_whole and _are_codes(name, column, only_digits=True))
-    sample = sampled(column)
+    sample = table.sample(name)
     amounts = {text: _amount(text) for text in sample}
     if not mostly(sample, lambda text: amounts[text].values):
         return False
@@ -114,13 +101,17 @@ def holds_numbers(table: Table, name: str) -> bool:
 
 def _are_codes(name: str, column: pa.Array, only_digits: bool) -> bool:
     """Whether cells such as "007" or "A/5 21171" show the whole numbers among them to be codes too."""
+    characters, bounds = as_bytes(column)
+    if only_digits and not ((characters.take(bounds[:-1], mode="clip") == ord("0")) & (np.diff(bounds) > 1)).any():
+        return False
     is_digits = pc.ascii_is_decimal(column)
     padded = column.filter(pc.and_(is_digits, pc.starts_with(column, "0")))
     signs = Cells.of(padded.filter(pc.greater(pc.binary_length(padded), 1))).counts()
     # An odd cell or two are slips, unless all cells are padded to one width.
     needed = 1 if signs and len(pc.unique(pc.binary_length(column).drop_null())) == 1 else _FEWEST_CODES
     if not only_digits and is_digits.true_count:
-        others = sampled(column.filter(pc.invert(is_digits)))
+        others = Cells.of(column.filter(pc.invert(is_digits))[:_SAMPLE]).counts()
+        others = {text: others[text] for text in present(others)}
         codes = {text: count for text, count in others.items() if _CODE.match(text) and not _amount(text).values}
         signs |= codes if len(codes) > len(others) / 2 else {}
     if sum(signs.values()) < needed:
@@ -148,6 +139,8 @@ def _odd_one(amounts: dict[str, _Amount]) -> tuple[str, str] | None:
 def decimal_point(table: Table) -> str | None:
     """Return the decimal separator, if some number in the table can be read with only one."""
     for column in (column[:_SAMPLE] for column in table.columns.values() if column.type == TEXT):
+        if not contains(column, ".") and not contains(column, ","):
+            continue
         telling = column.filter(pc.invert(pc.match_substring_regex(column, _FITS_BOTH)))
         points: set[str] = set()
         for text in present(pc.unique(telling)[:_CELLS_AS_EVIDENCE].to_pylist()):
@@ -163,7 +156,7 @@ def decimal_point(table: Table) -> str | None:
 
 def _may_have_thousands_dots(table: Table, name: str) -> bool:
     """Files with semicolons mostly have decimal commas, and 907 beside 1.005 hardly means one and a bit."""
-    if table.column(name).type != TEXT:
+    if table.column(name).type != TEXT or not contains(table.column(name), "."):
         return False
     values = table.floats(name)
     if values is None:

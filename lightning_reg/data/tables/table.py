@@ -1,7 +1,8 @@
 """A table in memory: Arrow columns, and where in its file each row stands."""
 
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -17,8 +18,11 @@ TEXT = pa.large_string()
 _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#nv", "#wert!")
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a"})
 MISSING_NUMBER = MISSING | {"none", "-", "–", "—", ".", "\\n", "<na>", "nat", *_SPREADSHEET_ERRORS}
-_USUAL_GAPS = pa.array(sorted({form for gap in MISSING_NUMBER for form in (gap, gap.upper(), gap.title())}), TEXT)
-_CELLS_TRIED_FIRST = 256  # Arrow is slow to fail on many cells
+_USUAL_GAPS = {form for gap in MISSING_NUMBER for form in (gap, gap.upper(), gap.title())}
+_GAPS_FOR_ARROW = pa.array(sorted(_USUAL_GAPS), TEXT)
+_CELLS_TRIED_FIRST = 16  # Arrow is slow to fail on many cells
+_SAMPLE = 2000
+_PLAIN_NUMBER = {point: re.compile(rf"[-+]?\d*[{point}]?\d*([eE][-+]?\d+)?") for point in ".,"}
 _COMMA_FOR_POINT = bytes.maketrans(b".,", b",.")
 
 
@@ -32,6 +36,8 @@ class Table:
     sheets: np.ndarray | None = None  # of each row
     delimiter: str = ""  # of a text file
     _floats: dict[tuple[str, str], np.ndarray | None] = field(default_factory=dict, init=False)
+    _cells: dict[str, "Cells"] = field(default_factory=dict, init=False)
+    _samples: dict[str, dict[str, int]] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -54,7 +60,20 @@ class Table:
         return self.columns[self.spelling(name)]
 
     def cells(self, name: str) -> "Cells":
-        return Cells.of(self.column(name))
+        if name not in self._cells:
+            self._cells[name] = Cells.of(self.column(name))
+        return self._cells[name]
+
+    def sample(self, name: str) -> dict[str, int]:
+        """Count the texts in an even sample of a column, but for its gaps."""
+        if name not in self._samples:
+            column, counts = self.column(name), {}
+            if len(self) > _SAMPLE:
+                counts = Cells.of(column.take(np.arange(0, len(self), len(self) // _SAMPLE))).counts()
+            if sum(counts[text] for text in present(counts)) < _SAMPLE / 10:
+                counts = self.cells(name).counts()
+            self._samples[name] = {text: counts[text] for text in present(counts)}
+        return self._samples[name]
 
     def floats(self, name: str, point: str = ".") -> np.ndarray | None:
         """Return a column that holds nothing but plain numbers and gaps, or else None."""
@@ -122,13 +141,15 @@ class Cells:
 
     @classmethod
     def joined(cls, parts: Sequence["Cells"]) -> "Cells":
+        if len(parts) == 1:
+            return parts[0]
         numbers: dict[str, int] = {}
         places = [part.spread([numbers.setdefault(text, len(numbers)) for text in part.texts]) for part in parts]
         return cls(list(numbers), np.concatenate(places))
 
     def spread(self, values: Sequence[Any], dtype: Any = None) -> np.ndarray:
         """Given a value for each text, return one for each row."""
-        return np.asarray(values, dtype)[self.places]
+        return np.asarray(values, dtype).take(self.places)
 
     def by_row(self) -> list[str]:
         return self.spread(self.texts, object).tolist()
@@ -145,6 +166,10 @@ def plain(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
+def present(texts: Iterable[str]) -> list[str]:
+    return [text for text in texts if text.casefold() not in MISSING_NUMBER]
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value.strip()
@@ -158,13 +183,27 @@ def as_text(value: Any) -> str:
     return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
+def as_bytes(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bytes of all cells, and where each cell begins and the last one ends, without a copy.
+
+    A look at these takes a fraction of the time of a call to Arrow, which counts with thousands of columns.
+    """
+    _, offsets, characters = texts.buffers()
+    bounds = np.frombuffer(offsets or bytes(8), np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    return np.frombuffer(characters or b"", np.int8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+def contains(texts: pa.Array, character: str) -> bool:
+    return bool((as_bytes(texts)[0] == ord(character)).any())
+
+
 def stripped(texts: pa.Array) -> pa.Array:
-    texts = texts.cast(TEXT)
+    texts = texts if texts.type == TEXT else texts.cast(TEXT)
     # As signed bytes, spaces and all that is not ASCII are at most 32. Columns of numbers have neither.
-    if np.frombuffer(texts.buffers()[2] or b"", np.int8).min(initial=127) <= ord(" "):
+    if as_bytes(texts)[0].min(initial=127) <= ord(" "):
         texts = pc.utf8_trim_whitespace(texts)
-    is_empty = pc.equal(pc.binary_length(texts), 0)
-    return pc.if_else(is_empty, None, texts) if is_empty.true_count else texts
+    is_empty = np.diff(as_bytes(texts)[1]) == 0
+    return pc.if_else(is_empty, None, texts) if is_empty.any() else texts
 
 
 def decoded(column: pa.Array) -> pa.Array:
@@ -180,14 +219,17 @@ def _as_floats(column: pa.Array, point: str) -> np.ndarray | None:
     column = decoded(column)
     if is_numeric(column):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if column.type != TEXT or _cast(_without_gaps(column[:_CELLS_TRIED_FIRST]), point) is None:
+    if column.type != TEXT:
         return None
-    values = _cast(column, point) if _cast(column[:_CELLS_TRIED_FIRST], point) is not None else None
+    first = column[:_CELLS_TRIED_FIRST].to_pylist()
+    if not all(text is None or text in _USUAL_GAPS or _PLAIN_NUMBER[point].fullmatch(text) for text in first):
+        return None
+    values = _cast(column, point) if _USUAL_GAPS.isdisjoint(first) else None
     return _cast(_without_gaps(column), point) if values is None else values
 
 
 def _without_gaps(texts: pa.Array) -> pa.Array:
-    return pc.if_else(pc.is_in(texts, _USUAL_GAPS), None, texts)
+    return pc.if_else(pc.is_in(texts, _GAPS_FOR_ARROW), None, texts)
 
 
 def _cast(texts: pa.Array, point: str) -> np.ndarray | None:

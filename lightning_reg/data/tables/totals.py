@@ -20,15 +20,18 @@ def refuse_totals(table: Table, sums: dict[str, float]) -> None:
     """
     counts = in_threads(lambda name: _terms_added_up(table, name, sums), table.columns)  # this casts every column
     terms = {name: count for name, count in zip(table.columns, counts, strict=True) if count}
-    last = {name: as_text(column[-1].as_py()) for name, column in table.columns.items()}
-    first = next((name for name, cell in last.items() if cell), "")
-    is_labelled = bool(first and _LABEL.fullmatch(plain(last[first]).rstrip(":")))
-    if len(terms) > 1 or sum(terms.values()) >= _SURE_TERMS or (is_labelled and _stands_out(table, first, last)):
+    first = next((name for name in table.columns if _last_cell(table, name)), "")
+    is_labelled = bool(first and _LABEL.fullmatch(plain(_last_cell(table, first)).rstrip(":")))
+    if len(terms) > 1 or sum(terms.values()) >= _SURE_TERMS or (is_labelled and _stands_out(table, first)):
         name = first if is_labelled else next(iter(terms))
         raise InputError(
-            f"{table.where(len(table) - 1, name)}: {last[name]!r} marks a row of totals, which is not a sample. "
-            "Remove it."
+            f"{table.where(len(table) - 1, name)}: {_last_cell(table, name)!r} marks a row of totals, "
+            "which is not a sample. Remove it."
         )
+
+
+def _last_cell(table: Table, name: str) -> str:
+    return as_text(table.columns[name][-1].as_py())
 
 
 def _terms_added_up(table: Table, name: str, sums: dict[str, float]) -> int:
@@ -46,9 +49,9 @@ def _terms_added_up(table: Table, name: str, sums: dict[str, float]) -> int:
     return len(sizes) if is_telling else 0
 
 
-def _stands_out(table: Table, name: str, last: dict[str, str]) -> bool:
+def _stands_out(table: Table, name: str) -> bool:
     """A sample may be named "Total" too. A total stands among identifiers, or has a gap where samples have none."""
-    if len(table) < 2 or table.cells(name).first_row(last[name]) < len(table) - 1:
+    if len(table) < 2 or table.cells(name).first_row(_last_cell(table, name)) < len(table) - 1:
         return False
-    has_a_gap = any(not cell and table.columns[other].null_count < len(table) / 2 for other, cell in last.items())
+    has_a_gap = any(not column[-1].is_valid and column.null_count < len(table) / 2 for column in table.columns.values())
     return is_named_like_an_id(name) or (has_a_gap and len(table) > _FEWEST_TERMS)

@@ -20,6 +20,7 @@ from lightning_reg.data.tables.numbers import as_numbers, decimal_point, holds_n
 from lightning_reg.data.tables.sources import read_table
 from lightning_reg.data.tables.table import Cells, Table, plain
 from lightning_reg.data.tabular.encoder import TabularEncoder
+from lightning_reg.data.threads import in_threads
 
 
 @dataclass
@@ -58,7 +59,7 @@ def parse(given: dict[str, Any], how: Reading, layout: TabularEncoder | None) ->
 
     parts = [layout.measures(table, how.opening) for table in labelled.tables.values()]
     measures = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
-    categorical = {name: labelled.cells(name) for name in layout.categories}
+    categorical = dict(zip(layout.categories, in_threads(labelled.cells, layout.categories), strict=True))
 
     def digests_of(name: str) -> np.ndarray:
         if name in measures:
