@@ -67,6 +67,13 @@ def test_copies_of_a_clip_stay_on_one_side():
     assert sum(map(len, originals_by_split(data, data._source[0]))) == 36
 
 
+def test_the_tags_of_a_jpeg_file_are_no_part_of_its_digest():
+    first, second = sorted(image_folder("photos", suffix="jpg").glob("red/*"))[:2]
+    retagged(first, Path("copy.jpg"))
+    original, copy, other = copies.digest_files([str(first), "copy.jpg", str(second)])[0]
+    assert original == copy != other
+
+
 def test_pieces_of_large_files_tell_them_apart(monkeypatch):
     monkeypatch.setattr(copies, "_MOST_BYTES_READ", 3 * 2**17)
     content = np.random.default_rng(0).bytes(2**20)

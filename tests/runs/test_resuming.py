@@ -54,6 +54,7 @@ def test_columns_that_changed_places_are_the_same_data():
         (lambda rows: [rows[0], *rows[:0:-1]], "changed since the checkpoint"),
         (lambda rows: [*rows[:-1], ["7", *rows[-1][1:]]], "would have other samples"),
         (lambda rows: [rows[0], *([row[1], row[0], *row[2:]] for row in rows[1:])], "would have other samples"),
+        (lambda rows: [*rows[:-1], [*rows[-1][:2], "green", *rows[-1][3:]]], "would have other samples"),
         (lambda rows: [row[1:] for row in rows], "no column 'a'"),
     ],
 )
@@ -189,6 +190,23 @@ def test_in_your_own_trainer_a_resume_on_other_data_is_refused():
     rewrite("t.csv", lambda rows: rows[:-9])
     with pytest.raises(reg.InputError, match="changed since the checkpoint"):
         fit(2, ckpt_path="one.ckpt")
+
+
+def test_the_training_loss_of_an_epoch_survives_a_stop_after_its_last_batch():
+    class Losses(L.Callback):
+        def on_validation_end(self, trainer, module):
+            trainer.save_checkpoint(f"{trainer.current_epoch}.ckpt")
+
+        def on_train_epoch_end(self, trainer, module):
+            seen.append(float(trainer.callback_metrics["train_loss"]))
+
+    seen = []
+    for checkpoint in (None, "1.ckpt"):
+        data = reg.TabularDataModule(table_file("t.csv"), "kind")
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = L.Trainer(max_epochs=3, callbacks=[reg.ExactResume(), Losses()], **quiet)
+        trainer.fit(reg.LitClassifier("table_net", 2, model_args=data.model_args), data, ckpt_path=checkpoint)
+    assert seen[3:] == seen[1:3]
 
 
 def numbered_rows(kind):
