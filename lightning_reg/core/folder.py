@@ -35,9 +35,7 @@ def claim_folder(out: str | Path | None, name: str) -> Path:
 
 def is_ours(folder: Path) -> bool:
     """Whether a folder is a run or a study, or the place where those go by default."""
-    if folder.name == "runs" and any(folder.iterdir()):
-        return all(map(is_ours, folder.iterdir()))
-    return (folder / "recipe.yaml").is_file()
+    return (folder / "recipe.yaml").is_file() or (folder.name == "runs" and any(folder.glob("*/recipe.yaml")))
 
 
 class RunFolder:
