@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import socket
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -68,6 +69,11 @@ def _by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
         count = 1 + sum(type(other) is type(callback) for other in named.values())
         named[name if count == 1 else f"{name}_{count}"] = callback
     return named
+
+
+def _called_in(folder: Path, function: Callable[..., Any], *arguments: Any) -> Any:
+    os.chdir(folder)  # a worker outlives its study, and the program may have changed its folder since
+    return function(*arguments)
 
 
 class Study:
@@ -182,7 +188,7 @@ class Study:
         # The same threads even for a lone trial, so that a result does not depend on what ran beside it.
         threads = max(1, joblib.cpu_count() // self.jobs)
         with joblib.parallel_config("loky", inner_max_num_threads=threads, initializer=start_worker):
-            calls = (joblib.delayed(function)(item, slot) for slot, item in enumerate(items))
+            calls = (joblib.delayed(_called_in)(Path.cwd(), function, item, slot) for slot, item in enumerate(items))
             results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)
             with closing(results):  # which ends the workers, if a signal comes
                 return list(progress_bar(iterable=results, total=len(items), unit="trial", leave=False))

@@ -73,6 +73,15 @@ def test_parallel_trials_start_loader_workers():
     assert [row["val_loss"] for row in parallel] == pytest.approx([row["val_loss"] for row in alone], abs=1e-4)
 
 
+def test_workers_follow_the_program_into_another_folder(monkeypatch):
+    for name in ("first", "second"):
+        Path(name).mkdir()
+        monkeypatch.chdir(name)
+        recipe = {"extends": "tabular", "data": {"path": str(table_file("t.csv")), "target": "kind"}}
+        reg.tune(recipe | {"trainer": {"max_epochs": 1}}, GRID, refine=False, jobs=2, out=name)
+        assert len(list(Path(name, "trials").iterdir())) == 2
+
+
 @pytest.mark.parametrize(("number", "jobs"), [(signal.SIGTERM, "2"), (signal.SIGKILL, "2"), (signal.SIGTERM, "1")])
 def test_a_study_is_locked_and_a_signal_ends_its_workers(number, jobs, capsys):
     table_file("t.csv")
