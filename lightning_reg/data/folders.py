@@ -139,10 +139,8 @@ def _split_folders(root: Path, suffixes: Collection[str]) -> dict[str, Path]:
 
 def _unwrapped(folder: Path) -> Path:
     """Unpacking an archive often puts a folder inside one of the same name."""
-    entries = _entries(str(folder))
-    return (
-        folder / folder.name if [(entry.name, entry.is_dir()) for entry in entries] == [(folder.name, True)] else folder
-    )
+    inner = folder / folder.name
+    return inner if inner.is_dir() and [entry.name for entry in _entries(str(folder))] == [folder.name] else folder
 
 
 def _class_files(folder: Path, suffixes: Collection[str], split: str, skips_masks: bool) -> dict[str, list[str]]:

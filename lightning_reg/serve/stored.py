@@ -72,7 +72,8 @@ class StoredModel:
     @classmethod
     def _from_export(cls, folder: Path) -> "StoredModel":
         description = read_json(folder / DESCRIPTION_FILE)
-        if description.get("checksum", found := checksum(folder / WEIGHTS_FILE)) != found:  # format 1 has none
+        # An export of format 1 has no checksum.
+        if "checksum" in description and description["checksum"] != checksum(folder / WEIGHTS_FILE):
             raise InputError(f"{str(folder / WEIGHTS_FILE)!r} is damaged, or was changed. Export the model again.")
         try:
             fields = (description[name] for name in ("module", "settings", "dropout", "data"))

@@ -20,7 +20,7 @@ def bind(recorded: dict[str, Any], experiment: Experiment, recipe: Recipe, test:
     paths = {name: own.pop(name) for name in _PATHS if name in own}
     recorded = {"settings": {"seed": recipe.get("seed", 0), "data": described(own)}} | recorded
     recorded["paths"] = described(paths) | recorded.get("paths", {})
-    as_first_read = Recipe(recipe.name, {key: recipe.get(key) for key in ("model",)}, recipe.origins)
+    as_first_read = Recipe(recipe.name, {"model": recipe.get("model")}, recipe.origins)
     as_first_read = as_first_read.merged(recorded["settings"]).merged({"data": paths})
     for name in ("samples", "samples with the test split") if test else ("samples",):
         found = experiment.fingerprint(as_first_read, test=name != "samples")

@@ -156,8 +156,8 @@ class Study:
     def write_recipe(self, name: str, recipe: Recipe) -> Path | None:
         """Write a recipe for users to run. If they have edited the earlier one, return where that is kept."""
         path, manifest, kept = self.folder / name, read_json(self.folder / _MANIFEST), None
-        if path.exists() and manifest.get(name, checksum(path)) != checksum(path):
-            kept = path.replace(path.with_stem(f"{path.stem}-edited-{checksum(path)[:6]}"))
+        if path.exists() and name in manifest and (found := checksum(path)) != manifest[name]:
+            kept = path.replace(path.with_stem(f"{path.stem}-edited-{found[:6]}"))
         write_text(path, recipe.as_yaml())
         write_json(self.folder / _MANIFEST, manifest | {name: checksum(path)})
         return kept

@@ -86,6 +86,22 @@ def test_the_encoding_belongs_to_the_file(name, capsys):
     assert "--encoding" in line
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["cp", "other.yaml", "copy.yaml"],
+        ["run", "language-model", "data.path=other.yaml"],
+        ["run", "text", "data.path=texts.csv", "regularize.synonyms.synonyms=other.yaml"],
+    ],
+)
+def test_other_text_files_in_another_encoding_get_one_line(command, capsys):
+    text_file("texts.csv")
+    Path("other.yaml").write_text("seed: 1\n", encoding="utf-16")
+    assert main(command) == 2
+    (line,) = capsys.readouterr().err.strip().splitlines()
+    assert "is not text in utf-8" in line.lower()
+
+
 def test_two_commands_on_one_run_or_output_exclude_each_other(capsys):
     run(*TABLE)
     before = Path("run/recipe.yaml").read_text()

@@ -209,6 +209,17 @@ def test_the_training_loss_of_an_epoch_survives_a_stop_after_its_last_batch():
     assert seen[3:] == seen[1:3]
 
 
+def test_in_your_own_trainer_a_damaged_checkpoint_is_refused():
+    table_file("t.csv")
+    run(*TABLE)
+    flip_a_weight(Path("run/best.ckpt"))
+    trainer = L.Trainer(callbacks=[reg.ExactResume()], logger=False, enable_progress_bar=False)
+    data = reg.TabularDataModule("t.csv", "kind", drop="y")
+    module = reg.LitClassifier("table_net", 2, model_args=data.model_args | {"widths": [8]})
+    with pytest.raises(reg.InputError, match="is damaged"):
+        trainer.fit(module, data, ckpt_path="run/best.ckpt")
+
+
 def numbered_rows(kind):
     """Each sample's target is its number."""
     rows = (f"{'word ' * (n % 9 + 1)}{n},{n % 13},{n}" for n in range(300))

@@ -47,6 +47,7 @@ class LoopPosition:
         else:
             # Our loaders move the counters when the batch size has changed.
             done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
-            self.validated |= self.batches_done != done < trainer.num_training_batches
+            if done != self.batches_done and done < trainer.num_training_batches:
+                self.validated = True  # one that was due went by the earlier count
             self.batches_done = done
             internals.reenter_in_an_epoch(trainer, self.batches_done, self.validated)

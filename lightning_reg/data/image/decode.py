@@ -45,10 +45,11 @@ class Tones:
 def opened(path: str) -> Iterator[Image.Image | np.ndarray]:
     """Open a file with Pillow. A TIFF of doubles or of float colours, which Pillow lacks, comes as H×W×C."""
     try:
-        if path.lower().endswith((".tif", ".tiff")) and not _is_for_pillow(path):
-            yield deep_colours(path, cv2.IMREAD_UNCHANGED)
+        image = _open(path)
+        if isinstance(image, np.ndarray):
+            yield image
             return
-        with Image.open(path) as image:
+        with image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -61,12 +62,13 @@ def opened(path: str) -> Iterator[Image.Image | np.ndarray]:
         raise InputError(f"Cannot read the image {path!r}: {cause}.") from None
 
 
-def _is_for_pillow(path: str) -> bool:
+def _open(path: str) -> Image.Image | np.ndarray:
     try:
-        Image.open(path).close()
+        return Image.open(path)
     except UnidentifiedImageError:
-        return False
-    return True
+        if not path.lower().endswith((".tif", ".tiff")):
+            raise
+    return deep_colours(path, cv2.IMREAD_UNCHANGED)
 
 
 def read_image(path: str, tones: Tones, reduction: Reduction) -> np.ndarray:
@@ -103,7 +105,10 @@ def read_values(path: str) -> np.ndarray:
     with opened(path) as image:
         if has_deep_colours(image):
             return deep_colours(path)
-        if isinstance(image, np.ndarray) or is_deep_grey(_upright(image)):
+        if isinstance(image, np.ndarray):
+            return own_values(image)
+        image = _upright(image)
+        if is_deep_grey(image):
             return own_values(image)
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
         return pixels if (pixels[..., 3:] < 255).any() else pixels[..., :3]

@@ -34,7 +34,7 @@ _DATE_WORDS = {"date", "datum", "fecha", "dob", "birthday", "birthdate", "dateti
 _EVENT_WORDS = {"day", "time", "when", "at", "on", "since", "start", "end", "due", "created", "updated", "joined"}
 _RATE_WORDS = {"per", "to", "by"}
 _FEWEST_FOR_A_NOTE = 20
-_TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
+_TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def holds_dates(table: Table, name: str, date_format: str | None) -> bool:
@@ -138,7 +138,7 @@ def _days_by_arrow(column: pa.Array) -> np.ndarray | None:
 
 def _in_days(column: pa.Array) -> np.ndarray:
     ticks = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
-    ticks_a_second = _TICKS_A_DAY[column.type.unit] / 86_400
+    ticks_a_second = _TICKS_A_SECOND[column.type.unit]
     return ticks.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / ticks_a_second / 86_400
 
 

@@ -120,7 +120,8 @@ class _Body:
             records = self._records(lines)
         rows, starts, count = [], [], len(self._names)
         for cells, own_lines in records:
-            if not self._width <= len(cells) <= count and any(map(str.strip, cells[count * (len(cells) > count) :])):
+            is_short = len(cells) < self._width and any(map(str.strip, cells))
+            if is_short or any(map(str.strip, cells[count:])):
                 raise InputError(
                     f"{self._label}, line {self._line}: {len(cells)} cells under a header of {self._width}. "
                     "Remove notes, and quote cells that hold the delimiter."

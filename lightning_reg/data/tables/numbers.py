@@ -23,12 +23,13 @@ _CELLS_AS_EVIDENCE = 100
 
 _CURRENCY = re.compile(r"\s*([A-Z]{0,2}[$]|[€£¥₹¢₩₽₺₪₫฿₴₦]|^(?:USD|EUR|GBP|CHF|JPY))\s*")
 _UNIT = re.compile(r"(?<=\d)\s+[^\W\d][\w/²³]{0,5}$|(?<=\d)\s*(°[CF]?|[kcmµ]?[gm]|m?[ls])$")
-_PATTERNS = {
-    point: rf"[-+]?(([1-9]\d{{0,2}}([{group}'’ ]\d{{2,3}})*[{group}'’ ]\d{{3}}|\d+)([{point}]\d*)?|[{point}]\d+)"
-    r"([eE][-+]?\d+)?"
+_NUMBER = {
+    point: re.compile(
+        rf"[-+]?(([1-9]\d{{0,2}}([{group}'’ ]\d{{2,3}})*[{group}'’ ]\d{{3}}|\d+)([{point}]\d*)?|[{point}]\d+)"
+        r"([eE][-+]?\d+)?"
+    )
     for point, group in (".,", ",.")
 }
-_NUMBER = {point: re.compile(pattern) for point, pattern in _PATTERNS.items()}
 _TO_PLAIN = {".": str.maketrans("", "", ",'’ "), ",": str.maketrans(",", ".", ".'’ ")}
 _FITS_BOTH = r"^-?(\d+|[1-9]\d{0,2}[.,]\d{3})$"
 _DROPPED_IN_FORMAT_1 = re.compile(r"[$€£¥₹\s'’]")

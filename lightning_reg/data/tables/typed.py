@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -33,15 +34,12 @@ def from_values(values: Sequence[Any]) -> pa.Array:
             return pa.array([None if _is_gap(value) else value for value in values], from_pandas=True)
         except (OverflowError, pa.ArrowException):
             pass  # too many digits for a number type
-    return stripped(pa.array(["" if value != value else as_text(value) for value in map(_scalar, values)], TEXT))
+    texts = ["" if isinstance(value, float) and math.isnan(value) else as_text(value) for value in values]
+    return stripped(pa.array(texts, TEXT))
 
 
 def _is_gap(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().casefold() in MISSING_NUMBER)
-
-
-def _scalar(value: Any) -> Any:
-    return value if isinstance(value, float) else as_text(value)
 
 
 def read_parquet(path: Path, size: int | None) -> Iterator[Table]:
@@ -52,8 +50,8 @@ def read_parquet(path: Path, size: int | None) -> Iterator[Table]:
             line, categorical = 1, _categorical_columns(file.metadata.metadata or {})
             for rows in file.iter_batches(size) if size else [file.read()]:
                 columns = [
-                    _from_arrow(*pair)
-                    for pair in zip(rows.columns, (n in categorical for n in rows.column_names), strict=True)
+                    _from_arrow(column, is_categorical=name in categorical)
+                    for name, column in zip(rows.column_names, rows.columns, strict=True)
                 ]
                 yield _table(repr(str(path)), rows.column_names, columns, np.arange(line, line + len(rows)))
                 line += len(rows)

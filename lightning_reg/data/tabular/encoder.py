@@ -192,12 +192,17 @@ class TabularEncoder(Encoder):
         for table, names in identifiers_in(tables, self.identifiers, self.columns):
             categorical = {name: table.cells(name) for name in self.categories}
             codes = self.codes(categorical, len(table))
-            for (name, cells), own in zip(categorical.items(), codes.T, strict=True):
-                unseen = (own < 0) & cells.spread([bool(_category(text)) for text in cells.texts])
-                if 0 < len(self.categories[name]) < MOST_CATEGORIES and unseen.any():
-                    example = cells.texts[cells.places[unseen.argmax()]][:40]
-                    note(f"The model has learnt nothing about some values of {name!r}, such as {example!r}.")
+            self._note_unseen(categorical, codes)
             yield names, self.continuous(self.measures(table, opening), len(table)), codes
+
+    def _note_unseen(self, categorical: Mapping[str, Cells], codes: np.ndarray) -> None:
+        for (name, cells), own in zip(categorical.items(), codes.T, strict=True):
+            if not 0 < len(self.categories[name]) < MOST_CATEGORIES:  # such a column always has unseen values
+                continue
+            unseen = (own < 0) & cells.spread([bool(_category(text)) for text in cells.texts])
+            if unseen.any():
+                example = cells.texts[cells.places[unseen.argmax()]][:40]
+                note(f"The model has learnt nothing about some values of {name!r}, such as {example!r}.")
 
     def example(self) -> Tensor:
         return torch.rand(2, len(self.feature_names), generator=torch.Generator().manual_seed(0))
