@@ -1,6 +1,5 @@
 """One run of a recipe, from its settings to its folder."""
 
-import shlex
 import signal
 import sys
 import traceback
@@ -18,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning_reg.core.errors import InputError, RunError, first_line, system_fault
 from lightning_reg.core.files import replacing, write_text
 from lightning_reg.core.folder import RunFolder, claim_folder, write_json
+from lightning_reg.core.shell import command_line
 from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.recipe.build import Parts, build, build_module
 from lightning_reg.recipe.trainer import check_room, trainer_settings
@@ -100,7 +100,7 @@ def _run(request: Request, held: ExitStack) -> Result | None:
 def _how_to_go_on(folder: RunFolder) -> str:
     if not folder.manifest_path.exists():
         return ""
-    return f"Continue with: lightning-reg run {shlex.quote(f'resume={folder.path}')}"
+    return f"Continue with: {command_line('lightning-reg', 'run', f'resume={folder.path}')}"
 
 
 def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | None, first_step: int) -> None:

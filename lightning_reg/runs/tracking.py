@@ -1,7 +1,6 @@
 """Following a run in Weights & Biases. Trouble there never ends training."""
 
 import os
-import shlex
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from lightning_reg.core.arguments import checked
 from lightning_reg.core.errors import ArgumentError, first_line
+from lightning_reg.core.shell import command_line
 from lightning_reg.recipe.entries import construct
 from lightning_reg.recipe.recipe import Recipe, described, without_nulls
 
@@ -126,7 +126,7 @@ class Tracker:
         place = None
         with _survived("finishing", self._failures):
             if run is not None and not run.disabled:
-                folder = shlex.quote(str(Path(run.dir).parent))
-                place = f"recorded offline; upload it with: wandb sync {folder}" if run.offline else run.url
+                sync = command_line("wandb", "sync", Path(run.dir).parent)
+                place = f"recorded offline; upload it with: {sync}" if run.offline else run.url
                 run.finish(exit_code)
         return place
