@@ -15,6 +15,7 @@ from lightning_reg.augment.primitives.plans import Array, Mixing, Scaling
 from lightning_reg.core.arguments import NonNegative, Positive, PositiveCount, Probability, checked
 from lightning_reg.core.errors import ArgumentError
 from lightning_reg.core.strength import Strength
+from lightning_reg.functional.devices import upload
 from lightning_reg.functional.targets import soft_targets
 
 Inputs = TypeVar("Inputs", bound=Tensor | Sequence[Tensor])
@@ -30,6 +31,21 @@ class Plan(NamedTuple):
     space: tuple[int, ...]
     in_space: Mixing
     elsewhere: Mixing
+    # For labels that cannot be blended: which samples take their partner's, under each of the two.
+    swaps: tuple[Any, Any] = (None, None)
+
+    def with_swaps(self, rng: np.random.Generator, count: int) -> "Plan":
+        chances = rng.random(count)  # the same for all of a sample's labels
+        first, second = (None if m.weights is None else chances < m.weights for m in (self.in_space, self.elsewhere))
+        return self._replace(swaps=(first, second))
+
+    def on(self, device: torch.device) -> "Plan":
+        """Send all the draws in one upload."""
+        if device.type == "cpu":
+            return self
+        shift, weights, boxes = self.in_space
+        weights, boxes, shares, *swaps = upload(device, weights, boxes, self.elsewhere.weights, *self.swaps)
+        return Plan(self.space, Mixing(shift, weights, boxes), Mixing(shift, shares), tuple(swaps))
 
     def apply(self, name: str, batch: Tensor, scaling: Scaling | None = None) -> Tensor:
         mixing = self.in_space if batch.shape[2:] == self.space else self.elsewhere
@@ -57,6 +73,12 @@ def check_batch(name: str, inputs: Sequence[Any], y: Any) -> None:
     if y.ndim == 0 or any(batch.shape[:1] != y.shape[:1] for batch in inputs):
         got = ", ".join(str(tuple(batch.shape)) for batch in inputs)
         raise ValueError(f"{name} takes a batch of N samples and N labels, got {got} and labels {tuple(y.shape)}.")
+
+
+def shared_device(tensors: Sequence[Tensor]) -> torch.device:
+    """Return where all of them are, or else the host, from which each can be sent its own draws."""
+    devices = {tensor.device for tensor in tensors}
+    return devices.pop() if len(devices) == 1 else torch.device("cpu")
 
 
 def space_of(inputs: Sequence[Tensor], mixup_alpha: float, cutmix_alpha: float) -> tuple[int, ...]:
@@ -142,6 +164,7 @@ class RandomMix(Transform):
         targets = self._targets(y)
         space = space_of(inputs, self.mixup_alpha, self.cutmix_alpha)
         plan = draw(draws.generator(), len(targets), space, self.mixup_alpha, self.cutmix_alpha, self.p)
+        plan = plan.on(shared_device([*inputs, targets]))
         mixed: Any = [plan.apply(name, batch, scaling) for batch, scaling in zip(inputs, scalings, strict=True)]
         if isinstance(x, tuple):
             mixed = tuple(mixed)

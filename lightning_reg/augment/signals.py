@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lightning_reg.augment.primitives.plans import Array
-from lightning_reg.functional.devices import to_device
 
 
 def checked_lengths(x: Tensor, lengths: Any, dimensions: int, name: str) -> Array:
@@ -25,12 +24,8 @@ def checked_lengths(x: Tensor, lengths: Any, dimensions: int, name: str) -> Arra
     return lengths
 
 
-def beside(values: Array, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return to_device(torch.from_numpy(np.ascontiguousarray(values)).to(dtype=dtype), like.device)
-
-
-def within(lengths: Array, like: Tensor) -> Tensor:
-    return torch.arange(like.shape[-1], device=like.device) < beside(lengths, like)[:, None]
+def within(lengths: Tensor, like: Tensor) -> Tensor:
+    return torch.arange(like.shape[-1], device=like.device) < lengths[:, None]
 
 
 def read_at(x: Tensor, places: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from torch.nn import functional as F
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Finite, Transform
 from lightning_reg.augment.primitives.plans import Array
-from lightning_reg.augment.signals import beside, checked_lengths, read_at, within
+from lightning_reg.augment.signals import checked_lengths, read_at, within
 from lightning_reg.core.arguments import FEW, AtLeastTwo, Count, Positive, Probability, checked
 from lightning_reg.core.errors import ArgumentError
 from lightning_reg.core.strength import Strength
+from lightning_reg.functional.devices import upload
 
 
 class SpecAugment(Transform):
@@ -52,10 +53,11 @@ class SpecAugment(Transform):
     def __call__(self, x: Tensor, lengths: Any = None) -> Tensor:
         lengths = checked_lengths(x, lengths, 3, "SpecAugment")
         rng, bins = draws.generator(), np.full(len(x), x.shape[1])
-        out = self._warped(x, lengths, rng) if self.time_warp else x.clone()
+        frames = self._warped_frames(x.shape[2], lengths, rng) if self.time_warp else None
         bands = _spans(rng, self.freq_masks, bins, np.minimum(self.freq_width, bins))
         spans = _spans(rng, self.time_masks, lengths, np.minimum(self.time_width, self.time_share * lengths))
-        if out.is_cpu and not out.requires_grad and out.dtype != torch.bfloat16:
+        if x.is_cpu and not x.requires_grad and x.dtype != torch.bfloat16:
+            out = x.clone() if frames is None else read_at(x, *upload(x.device, frames))
             # Slices write only what is masked, where a mask would pass over every cell.
             for cells, length, own_bands, own_spans in zip(
                 out.numpy(), lengths.tolist(), bands.tolist(), spans.tolist(), strict=True
@@ -65,19 +67,21 @@ class SpecAugment(Transform):
                 for start, end in own_spans:
                     cells[:, start:end] = self.value
             return out
-        in_band, in_span = (beside(_covered(s, size), x) for s, size in zip((bands, spans), x.shape[1:], strict=True))
+        covered = _covered(bands, x.shape[1]), _covered(spans, x.shape[2])
+        places, lengths, in_band, in_span = upload(x.device, frames, lengths, *covered)
+        out = x if places is None else read_at(x, places)
         return out.masked_fill((in_band[:, :, None] & within(lengths, x)[:, None]) | in_span[:, None], self.value)
 
-    def _warped(self, x: Tensor, lengths: Array, rng: np.random.Generator) -> Tensor:
+    def _warped_frames(self, count: int, lengths: Array, rng: np.random.Generator) -> Array:
         last = np.maximum(lengths - 1, 1)[:, None]
         reach = np.minimum(self.time_warp, last / 3)
         source = reach + 1e-3 + rng.random(last.shape) * (last - 2 * reach - 2e-3)
         target = source + reach * rng.uniform(-1, 1, last.shape)
-        frames = np.arange(x.shape[2])
+        frames = np.arange(count)
         places = np.where(
             frames < target, frames * source / target, last - (last - frames) * (last - source) / (last - target)
         )
-        return read_at(x, beside(np.where(frames < lengths[:, None], places, frames), x, torch.float32))
+        return np.where(frames < lengths[:, None], places, frames)
 
 
 def _spans(rng: np.random.Generator, count: int, sizes: Array, widest: Array) -> Array:
@@ -109,6 +113,6 @@ class RandomEqualizer(Transform):
 
     def __call__(self, x: Tensor, lengths: Any = None) -> Tensor:
         lengths = checked_lengths(x, lengths, 3, "RandomEqualizer")
-        knots = beside(draws.generator().normal(0, self.std, (len(x), 1, self.knots)), x, x.dtype)
-        curves = F.interpolate(knots, x.shape[1], mode="linear", align_corners=True).mT
+        knots, lengths = upload(x.device, draws.generator().normal(0, self.std, (len(x), 1, self.knots)), lengths)
+        curves = F.interpolate(knots.to(x.dtype), x.shape[1], mode="linear", align_corners=True).mT
         return torch.addcmul(x, curves, within(lengths, x)[:, None].to(x.dtype))

@@ -1,11 +1,13 @@
 """Transforms of N×F rows."""
 
+import torch
 from torch import Tensor
 
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Transform
 from lightning_reg.core.arguments import Positive, checked
 from lightning_reg.core.strength import Strength
+from lightning_reg.functional.devices import constant
 
 
 class FeatureNoise(Transform):
@@ -28,6 +30,6 @@ class FeatureNoise(Transform):
             )
         if self.columns is None:
             return x.add(draws.normal(x.shape, x), alpha=self.std)
-        out = x.clone()
-        out[:, self.columns] += self.std * draws.normal((len(x), len(self.columns)), x)
+        out, columns = x.clone(), constant(x.device, tuple(self.columns), torch.int64)
+        out[:, columns] += self.std * draws.normal((len(x), len(self.columns)), x)
         return out

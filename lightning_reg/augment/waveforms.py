@@ -11,31 +11,37 @@ from torch.nn import functional as F
 
 from lightning_reg.augment import draws
 from lightning_reg.augment.base import Finite, Transform, as_range
+from lightning_reg.augment.fourier import frame_count, overlap_add, short_time_spectra
 from lightning_reg.augment.primitives.plans import Array
-from lightning_reg.augment.signals import beside, checked_lengths, read_at, within
+from lightning_reg.augment.signals import checked_lengths, read_at, within
 from lightning_reg.core.arguments import Probability, checked
 from lightning_reg.core.strength import Strength
+from lightning_reg.functional.devices import upload
 
 Rate = Annotated[float, Ge(0.25), Le(4)]
 Semitones = Annotated[float, Ge(-24), Le(24)]
 Window = Annotated[int, Ge(16)]
 
 
-def _stretch(x: Tensor, rates: Array, length: int, window_size: int, cutoffs: Array | None = None) -> Tensor:
-    """A phase vocoder: play each waveform `rate` times as fast at the same pitch, into `length` samples."""
+def _frames_to_read(x: Tensor, rates: Array, length: int, window_size: int) -> Array:
+    """Return the place among the frames of `x` of each frame of the stretched waveform."""
+    hop = window_size // 4
+    return np.minimum(np.arange(length // hop + 1) * rates[:, None], frame_count(x.shape[1], window_size, hop))
+
+
+def _stretch(x: Tensor, places: Tensor, length: int, window_size: int, kept_bins: Tensor | None = None) -> Tensor:
+    """A phase vocoder: play the frames at `places`, at the same pitch, into `length` samples."""
     hop, window = window_size // 4, torch.hann_window(window_size, device=x.device)
-    spectra = torch.stft(x.float(), window_size, hop, window=window, pad_mode="constant", return_complex=True).mT
-    spectra = F.pad(spectra, (0, 0, 0, 2))
-    places = beside(np.minimum(np.arange(length // hop + 1) * rates[:, None], spectra.shape[1] - 2), x, torch.float32)
+    spectra = F.pad(short_time_spectra(x.float(), window, hop), (0, 0, 0, 2))
     rows, frames = torch.arange(len(x), device=x.device)[:, None], places.long()
     sizes = torch.addcmul(spectra.real.square(), spectra.imag, spectra.imag).sqrt_()
     turns = spectra * (1 / (sizes + 1e-12)) + (sizes == 0)  # unit numbers, which spare a detour through angles
     advances = (turns[:, 1:] * turns[:, :-1].conj())[rows, frames[:, :-1]]
     phases = torch.cat([turns[:, :1], advances], dim=1).cumprod(dim=1)
     sizes = torch.lerp(sizes[rows, frames], sizes[rows, frames + 1], (places - frames)[..., None])
-    if cutoffs is not None:
-        sizes *= within(np.ceil(cutoffs * sizes.shape[-1]), sizes)[:, None]
-    return torch.istft((phases * sizes).mT, window_size, hop, window=window, length=length).to(x.dtype)
+    if kept_bins is not None:
+        sizes *= within(kept_bins, sizes)[:, None]
+    return overlap_add(phases * sizes, window, hop, length).to(x.dtype)
 
 
 def _draw(count: int, bounds: tuple[float, float], p: float) -> tuple[Array, Array]:
@@ -62,11 +68,18 @@ class PitchShift(Transform):
         rows, semitones = _draw(len(x), self.semitones, self.p)
         if not len(rows):
             return x.clone()
-        factors, index = 2 ** (semitones / 12), beside(rows, x)
-        # What would rise past the Nyquist frequency is dropped first.
-        slowed = _stretch(x[index], 1 / factors, math.ceil(x.shape[1] * factors.max()), self.n_fft, 1 / factors)
-        shifted = read_at(slowed, beside(np.arange(x.shape[1]) * factors[:, None], x, torch.float32))
-        return x.index_copy(0, index, shifted * within(lengths[rows], x))
+        factors = 2 ** (semitones / 12)
+        length = math.ceil(x.shape[1] * factors.max())
+        index, lengths, frames, kept_bins, samples = upload(
+            x.device,
+            rows,
+            lengths[rows],
+            _frames_to_read(x, 1 / factors, length, self.n_fft),
+            np.ceil(1 / factors * (self.n_fft // 2 + 1)),  # what would rise past the Nyquist frequency is dropped
+            np.arange(x.shape[1]) * factors[:, None],
+        )
+        shifted = read_at(_stretch(x[index], frames, length, self.n_fft, kept_bins), samples)
+        return x.index_copy(0, index, shifted * within(lengths, x))
 
 
 class TimeStretch(Transform):
@@ -89,11 +102,13 @@ class TimeStretch(Transform):
     def __call__(self, x: Tensor, lengths: Any = None) -> Any:
         new_lengths = checked_lengths(x, lengths, 2, "TimeStretch")
         rows, logarithms = _draw(len(x), (math.log(self.rate[0]), math.log(self.rate[1])), self.p)
-        rates, index = np.exp(logarithms), beside(rows, x)
+        rates = np.exp(logarithms)
         new_lengths[rows] = np.rint(new_lengths[rows] / rates)
         out = F.pad(x, (0, int(new_lengths.max(initial=1)) - x.shape[1]))
         if len(rows):
-            out[index] = _stretch(x[index], rates, out.shape[1], self.n_fft) * within(new_lengths[rows], out)
+            frames = _frames_to_read(x, rates, out.shape[1], self.n_fft)
+            index, ends, places = upload(x.device, rows, new_lengths[rows], frames)
+            out[index] = _stretch(x[index], places, out.shape[1], self.n_fft) * within(ends, out)
         return out if lengths is None else (out, torch.from_numpy(new_lengths))
 
 
@@ -110,8 +125,9 @@ class AddNoise(Transform):
     def __call__(self, x: Tensor, lengths: Any = None) -> Tensor:
         lengths = checked_lengths(x, lengths, 2, "AddNoise")
         rows, ratios = _draw(len(x), self.snr_db, self.p)
-        index, real = beside(rows, x), within(lengths[rows], x)
+        index, lengths, levels = upload(x.device, rows, lengths[rows], 10 ** (-ratios / 20))
+        real = within(lengths, x)
         noise = draws.normal((len(rows), x.shape[1]), x) * real
         equally_loud = (x[index] * real).norm(dim=1) / noise.norm(dim=1).clamp(min=1e-12)
-        gains = equally_loud * beside(10 ** (-ratios / 20), x, x.dtype)
+        gains = equally_loud * levels.to(x.dtype)
         return x.index_add(0, index, noise * gains[:, None])

@@ -3,13 +3,12 @@
 import math
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from annotated_types import Gt
 from torch import Tensor
 
 from lightning_reg.augment import draws, mixing
-from lightning_reg.augment.primitives.device.tensors import inside
+from lightning_reg.augment.primitives.device.tensors import inside, per_sample
 from lightning_reg.augment.primitives.plans import Mixing
 from lightning_reg.core.arguments import AtLeastTwo, NonNegative, Probability, checked
 from lightning_reg.core.errors import ArgumentError, InputError
@@ -20,7 +19,7 @@ from lightning_reg.engine.batches import Keys, Path, find_inputs, find_targets, 
 from lightning_reg.engine.regularizer import Regularizer
 from lightning_reg.engine.run_state import warn
 from lightning_reg.engine.step import Step
-from lightning_reg.functional.devices import to_device
+from lightning_reg.functional.devices import upload
 from lightning_reg.functional.schedules import Schedule
 
 _YES_NO_OR_IGNORED = (0, 1, -1, -100, 255)
@@ -127,16 +126,17 @@ class Mix(Regularizer):
                 raise ValueError("Mix needs at least 2 samples in a batch. Raise the batch size.")
             rng, space = draws.generator(), self._space(list(inputs.values()), [tensors[path] for path in targets])
             plan = mixing.draw(rng, count, space, self.mixup_alpha, self.cutmix_alpha, self.p)
+            plan = plan.with_swaps(rng, count).on(mixing.shared_device([tensors[p] for p in (*inputs, *targets)]))
             changed = {path: plan.apply("Mix", x) for path, x in inputs.items()}
         except (TypeError, ValueError) as error:
             raise InputError(str(error)) from None
-        chances, mixes = rng.random(count), {}  # the same for all of a sample's labels
+        mixes = {}
         for path in targets:
             labels = tensors[path]
             if path not in self._are_numbers:
                 self._are_numbers[path] = _are_numbers(labels, has_classes=self.num_classes is not None)
-            own_plan = plan.in_space if _is_map_of(labels, space) else plan.elsewhere
-            changed[path], target = _mixed_labels(labels, own_plan, chances, self._are_numbers[path])
+            own = (plan.in_space, plan.swaps[0]) if _is_map_of(labels, space) else (plan.elsewhere, plan.swaps[1])
+            changed[path], target = _mixed_labels(labels, *own, self._are_numbers[path])
             if target is not None:
                 mixes[path] = target
         return replaced(batch, changed), mixes
@@ -191,19 +191,19 @@ def _are_numbers(labels: Tensor, has_classes: bool) -> bool:
     return labels.ndim == 2 and not is_binary and not has_classes
 
 
-def _mixed_labels(labels: Tensor, plan: Mixing, chances: np.ndarray, blends: bool) -> tuple[Tensor, Target | None]:
+def _mixed_labels(labels: Tensor, plan: Mixing, swaps: Any, blends: bool) -> tuple[Tensor, Target | None]:
     """Return what the step sees, and the mix for its loss if that is something else."""
     own = labels.contiguous()
     partners = own.roll(-plan.shift, dims=0)
-    if plan.boxes is not None:
-        sides = own.shape[-plan.boxes.shape[1] :]
-        boxes = inside(plan.boxes, own.new_empty(len(own), 0, *sides))
-        own = torch.where(boxes.view(len(own), *[1] * (own.ndim - len(sides) - 1), *sides), partners, own)
-    if plan.weights is None:
+    shares, boxes, swaps = upload(own.device, plan.weights, plan.boxes, swaps)
+    if boxes is not None:
+        sides = own.shape[-boxes.shape[1] :]
+        own = torch.where(
+            inside(boxes, sides).view(len(own), *[1] * (own.ndim - len(sides) - 1), *sides), partners, own
+        )
+    if shares is None:
         return own, None
-    rows = np.stack([plan.weights, chances < plan.weights]).astype(np.float32)
-    shares, is_drawn = to_device(torch.from_numpy(rows), own.device).view(2, -1, *[1] * (own.ndim - 1))
-    target = Target(own, partners, shares.expand_as(own))
+    target = Target(own, partners, per_sample(shares, own).expand_as(own))
     if blends:
         return target.blended(), None
-    return torch.where(is_drawn.bool(), partners, own), target
+    return torch.where(per_sample(swaps, own), partners, own), target

@@ -41,9 +41,10 @@ class Stages:
     """How rows become a batch. All three draw from torch's generator, which the loader seeds for each."""
 
     load: Callable[[Rows], Any]  # in a worker, if there are any
-    augment: Callable[[Any], Any] = unchanged  # beside `load` when training on a CPU, else on the device
+    augment: Callable[[Any], Any] = unchanged  # beside `load`, unless `on_cuda`
     finish: Callable[[Any, Tensor], tuple[Any, Tensor]] = unchanged_pair  # on the device; it makes the batch larger
     lengths: np.ndarray | None = None  # of every row, where batches are padded
+    on_cuda: bool = False  # whether `augment` runs on the GPU, when there is one of NVIDIA's
 
 
 class _Ticket(NamedTuple):
@@ -155,7 +156,8 @@ class BatchLoader:
         if len(rows) < self._smallest:
             raise InputError(f"A split of {len(rows)} samples is too small for {self._world} processes.")
         self._length = len(batch_ends(len(rows), self._step, self._smallest))
-        self._job = _Job(stages, self._device.type == "cpu", levels)
+        self._augments_on_device = stages.on_cuda and self._device.type == "cuda"
+        self._job = _Job(stages, not self._augments_on_device, levels)
         self._tickets = _Tickets(levels)
         self._workers: DataLoader[Any] | None = None
         self._epoch = self._passes = 0
@@ -205,13 +207,14 @@ class BatchLoader:
         for ticket, x in zip(tickets, self._loaded(tickets), strict=True):
             if isinstance(x, InputError):
                 raise x
-            batch = (x, torch.from_numpy(self._targets[ticket.rows]))
+            y = torch.from_numpy(self._targets[ticket.rows])
             with seeded(ticket.seeds[1]):
                 if self._device.type != "cpu":
-                    x, y = apply_to_collection(batch, Tensor, to_device, self._device)
-                    batch = (self._stages.augment(x), y)
+                    x, y = apply_to_collection((x, y), Tensor, to_device, self._device)
+                if self._augments_on_device:
+                    x = self._stages.augment(x)
                 torch.default_generator.manual_seed(ticket.seeds[2])
-                batch = self._stages.finish(*batch)
+                batch = self._stages.finish(x, y)
             yield list(batch)
 
     def _plan(self, epoch: int, behind: list[Stretch]) -> list[_Ticket]:

@@ -164,7 +164,9 @@ class Keeper(Callback):
             regularizer.after_batch(trainer, pl_module)
         if internals.epoch_is_complete(trainer):
             self._acted = self._strengths()
-        if trainer.loggers and internals.is_logging_step(trainer) and (strengths := self._acted or self._strengths()):
+        # Only the first process may have a logger, and all of them have to take part in a figure of sharded weights.
+        is_logged = (trainer.loggers or trainer.world_size > 1) and internals.is_logging_step(trainer)
+        if is_logged and (strengths := self._acted or self._strengths()):
             internals.log_now(trainer, {name: float(value) for name, value in strengths.items()})
 
     def _end_batch(self) -> None:

@@ -91,6 +91,17 @@ def borrowed_randomness(device: torch.device, generators: Sequence[Any] = ()) ->
         set_random_state(state, device)
 
 
+@contextmanager
+def seeded_on(device: torch.device, seed: int) -> Iterator[None]:
+    """Draw from `seed`, on the host and on the device, and leave the program's random streams as they were."""
+    with borrowed_randomness(device):
+        seed_generators(seed)
+        if device.type != "cpu":  # `manual_seed` would reach only the current device
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+
+
 class RankStream:
     """Gives each process its own masks and mixes for the length of a batch.
 

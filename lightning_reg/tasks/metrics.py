@@ -42,7 +42,7 @@ class CalibratedLoss(Mean):
         super().__init__(shape=(17,))
 
     def update(self, logits: Tensor, labels: Tensor) -> None:  # type: ignore[override]
-        factors = torch.logspace(-2, 2, len(self.total), base=2, device=logits.device)
+        factors = torch.linspace(-2, 2, len(self.total), device=logits.device).exp2()  # `logspace` has no MPS kernel
         self.count += (labels != IGNORE_INDEX).sum()
         labels = labels[..., None].expand(*labels.shape, len(factors))
         self.total += F.cross_entropy(logits[..., None] * factors, labels, reduction="none").flatten(0, -2).sum(dim=0)

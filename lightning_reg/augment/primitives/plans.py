@@ -42,11 +42,14 @@ class Step(NamedTuple):
 
 
 class Mixing(NamedTuple):
-    """Sample i is blended with sample (i + shift) mod N, and then receives a box of it."""
+    """Sample i is blended with sample (i + shift) mod N, and then receives a box of it.
+
+    For a batch on a device, the arrays may be tensors that are there already.
+    """
 
     shift: int
-    weights: Array | None  # the partner's share in the blend
-    boxes: Array | None = None  # N×D×2: start and stop on each spatial axis
+    weights: Any  # the partner's share in the blend, or None
+    boxes: Any = None  # N×D×2: start and stop on each spatial axis
 
 
 class Scaling(NamedTuple):

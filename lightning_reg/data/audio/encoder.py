@@ -14,7 +14,7 @@ from lightning_reg.data.audio.decode import SUFFIXES, Clip, read_clip
 from lightning_reg.data.encoder import Encoder, Names
 from lightning_reg.data.folders import input_batches
 from lightning_reg.data.paths import Opening
-from lightning_reg.functional.devices import to_device
+from lightning_reg.functional.devices import upload
 
 _HOP_SECONDS, _WINDOW_SECONDS = 0.01, 0.025
 
@@ -22,11 +22,11 @@ Waves = tuple[Tensor, Tensor]  # N×T, and the true lengths
 
 
 @functools.cache
-def _mel_filters(sample_rate: int, fft_size: int, n_mels: int) -> Tensor:
+def _mel_filters(sample_rate: int, fft_size: int, n_mels: int) -> np.ndarray:
     """Triangles that are evenly spaced on the mel scale."""
     mels = np.log1p(np.fft.rfftfreq(fft_size, 1 / sample_rate) / 700)
     centres = np.linspace(0, mels[-1], n_mels + 2)
-    return torch.from_numpy((1 - np.abs(mels - centres[1:-1, None]) / centres[1]).clip(0)).float()
+    return (1 - np.abs(mels - centres[1:-1, None]) / centres[1]).clip(0).astype(np.float32)
 
 
 @dataclass
@@ -66,11 +66,12 @@ class AudioEncoder(Encoder):
         spectra = torch.stft(
             waves, fft_size, self._hop, len(window), window, pad_mode="constant", return_complex=True
         ).mT
-        filters = to_device(_mel_filters(self.sample_rate, fft_size, len(self.mean)), waves.device)
-        levels = (torch.addcmul(spectra.real.square(), spectra.imag, spectra.imag) @ filters.T + 1e-4).log_()
         frames = lengths.clamp(max=self.samples) // self._hop + 1
-        real = to_device(torch.arange(levels.shape[1]) < frames[:, None], waves.device)
-        mean = to_device(torch.tensor(self.mean), waves.device)
+        real = np.arange(spectra.shape[1]) < frames.numpy()[:, None]
+        filters, real, mean = upload(
+            waves.device, _mel_filters(self.sample_rate, fft_size, len(self.mean)), real, self.mean
+        )
+        levels = (torch.addcmul(spectra.real.square(), spectra.imag, spectra.imag) @ filters.T + 1e-4).log_()
         return ((levels - mean) / self.std * real[..., None]).mT.contiguous(), frames
 
     def batches(self, source: Any, batch_size: int, opening: Opening | None = None) -> Iterator[tuple[Names, Tensor]]:

@@ -122,7 +122,7 @@ class AudioDataModule(DataModule[AudioEncoder]):
             self._held = held
         steps = self._transforms_by_stage("waveform", "spectrogram", "mix")
         pipeline = _Pipeline(encoder, clips, held, steps if split == "train" else {})
-        return Stages(pipeline.load, pipeline.augment, Compose(steps["mix"] if split == "train" else []))
+        return Stages(pipeline.load, pipeline.augment, Compose(steps["mix"] if split == "train" else []), on_cuda=True)
 
 
 @dataclass

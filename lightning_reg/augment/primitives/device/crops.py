@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_reg.augment.primitives.device.tensors import as_levels, channels_last, per_sample, upload
+from lightning_reg.augment.primitives.device.tensors import as_levels, channels_last, per_sample
 from lightning_reg.augment.primitives.plans import Array, Windows
+from lightning_reg.functional.devices import constant, upload
 
 
 def crop(images: Tensor, windows: Windows, flips: Array) -> Tensor:
@@ -27,11 +28,12 @@ def resized_crop(
             for axis in (0, 1)
         )
         return _gather(images, rows, columns, flips, (0,))
-    starts, lengths = upload(boxes, images.device).float().split(2, dim=1)
+    bounds, mirrored = upload(images.device, boxes.astype(np.float32), flips)
+    starts, lengths = bounds.split(2, dim=1)
     down, across = (
         _filter(starts[:, axis], lengths[:, axis], images.shape[2 + axis], size[axis], antialias) for axis in (0, 1)
     )
-    across = torch.where(per_sample(flips, across), across.flip(1), across)
+    across = torch.where(per_sample(mirrored, across), across.flip(1), across)
     kind = images.device.type
     with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
         resized = down[:, None] @ images.float() @ across.mT[:, None]
@@ -40,10 +42,9 @@ def resized_crop(
 
 def _gather(images: Tensor, rows: Array, columns: Array, flips: Array, fill: tuple[int, ...]) -> Tensor:
     device = images.device
-    y = upload(rows, device)[:, :, None]
-    x = upload(np.where(flips[:, None], columns[:, ::-1], columns), device)[:, None, :]
+    y, x = upload(device, rows[:, :, None], np.where(flips[:, None], columns[:, ::-1], columns)[:, None, :])
     picked = images.permute(0, 2, 3, 1)[torch.arange(len(images), device=device)[:, None, None], y, x]
-    filled = torch.where(((y < 0) | (x < 0))[..., None], upload(np.array(fill, np.uint8), device), picked)
+    filled = torch.where(((y < 0) | (x < 0))[..., None], constant(device, fill, torch.uint8), picked)
     return channels_last(filled.permute(0, 3, 1, 2))
 
 

@@ -9,15 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_reg.augment.primitives.device.tensors import as_levels, upload
+from lightning_reg.augment.primitives.device.tensors import as_levels
 from lightning_reg.augment.primitives.plans import LUMA, SMOOTHING, Step
+from lightning_reg.functional.devices import constant, upload
 
 
 def edit(images: Tensor, steps: Sequence[Step]) -> Tensor:
     out = images.clone(memory_format=torch.channels_last)
-    for name, rows, parameters, fill in steps:
-        index = upload(rows, out.device)
-        group, values = out.index_select(0, index), upload(parameters, out.device)
+    draws = upload(out.device, *(array for step in steps for array in (step.rows, step.parameters)))
+    for (name, _, _, fill), index, values in zip(steps, draws[::2], draws[1::2], strict=True):
+        group = out.index_select(0, index)
         if name in _WARPS:
             edited = _warp(group, values, _WARPS[name], fill)
         else:
@@ -31,16 +32,16 @@ def _warp(images: Tensor, matrices: Tensor, interpolation: str, fill: tuple[int,
     along_x, along_y, origin = matrices[:, None, None].unbind(dim=4)
     x = torch.arange(width, device=images.device)[:, None]
     y = torch.arange(height, device=images.device)[:, None, None]
-    grid = (2 * (along_x * x + along_y * y + origin) + 1) / upload([width, height], images.device) - 1
+    grid = (2 * (along_x * x + along_y * y + origin) + 1) / constant(images.device, (width, height)) - 1
     # grid_sample pads with zeros, so the fill is taken off and put back.
-    background = upload(fill, images.device).view(-1, 1, 1)
+    background = constant(images.device, fill).view(-1, 1, 1)
     warped = F.grid_sample(images.float() - background, grid, interpolation, align_corners=False)
     return as_levels(warped + background)
 
 
 def _grey(levels: Tensor) -> Tensor:
     # A grey image broadcasts over the three weights, which sum to 1.
-    return (levels * upload(LUMA, levels.device).view(3, 1, 1)).sum(dim=1, keepdim=True)
+    return (levels * constant(levels.device, LUMA).view(3, 1, 1)).sum(dim=1, keepdim=True)
 
 
 def _contrast(images: Tensor, factors: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ def _hue(images: Tensor, shifts: Tensor) -> Tensor:
     red, green, blue = (levels / chroma.clamp(min=1)).split(1, dim=1)
     is_red, is_green, _ = (levels == highest).split(1, dim=1)
     sixths = torch.where(is_red, green - blue, torch.where(is_green, blue - red + 2, red - green + 4))
-    phases = upload([5, 3, 1], images.device).view(3, 1, 1)
+    phases = constant(images.device, (5, 3, 1)).view(3, 1, 1)
     turned = (sixths + 6 * shifts + phases) % 6
     return as_levels(highest - chroma * torch.minimum(turned, 4 - turned).clamp_(0, 1))
 
