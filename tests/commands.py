@@ -12,6 +12,7 @@ import soundfile
 from PIL import Image
 
 from lightning_reg.cli import main
+from lightning_reg.recipe.recipe import load_recipe
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "lightning_reg"]
@@ -99,3 +100,37 @@ def table_file(path, count=200):
             ]
         )
     return Path(path)
+
+
+def on_small_data(recipe):
+    """Make data for a bundled recipe. Return its path, and the overrides under which it trains in seconds."""
+    path, settings = {
+        "image": lambda: (image_folder("pictures"), ["data.image_size=16"]),
+        "audio": lambda: (audio_folder("clips"), []),
+        "text": lambda: (text_file("t.csv"), []),
+        "tabular": lambda: (table_file("t.csv"), ["data.target=y"]),
+        "corpus": lambda: (text_file("t.txt", 400), []),
+    }[load_recipe(recipe).get("data.kind", "image")]()
+    if recipe in ("imagenet", "fine-tune"):
+        settings = ["model.name=test_resnet", "model.pretrained=false", "data.image_size=32"]
+    return path, [f"data.path={path}", *settings]
+
+
+_NEEDED = {
+    "rotation": "{degrees: 10}",
+    "color_jitter": "{brightness: 0.2}",
+    "crop": "{padding: 2}",
+    "dropout": "{rate: 0.2}",
+    "ghost_batch_norm": "{size: 4}",
+    "penalty": "{l1: 0.01}",
+    "max_norm": "{radius: 0.5}",
+    "swa": "{start: 0}",
+    "stochastic_depth": "{rate: 0.5, blocks: model.features.2}",
+    "weight_decay": "1.0",
+    "albumentations": "{transform: {__class_fullname__: Compose, transforms: [{__class_fullname__: InvertImg}]}}",
+}
+
+
+def with_entry(name):
+    """Return the override that adds a regulariser to the image recipe."""
+    return f"regularize.{name}={_NEEDED.get(name, '{}')}"

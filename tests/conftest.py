@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from pathlib import Path
 
 os.environ.update(
@@ -24,6 +25,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # pytest may have imported it before the variable was set
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+_checked = set()
 
 
 def pytest_collection_modifyitems(items):
@@ -41,6 +43,17 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_CACHE_DIR", str(tmp_path / ".wandb-cache"))
     yield
     os.environ.pop("PL_GLOBAL_SEED", None)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_that_fails_on_apples_gpus():
+    """A simulated CUDA device records its operations, and torch's own table says which of them MPS lacks."""
+    yield
+    if (simulator := sys.modules.get("fake_cuda")) and (unchecked := simulator.LOG.seen.keys() - _checked):
+        import apple
+
+        _checked.update(unchecked)
+        assert apple.failures({operation: simulator.LOG.seen[operation] for operation in unchecked}) == []
 
 
 @pytest.fixture(scope="session")

@@ -28,9 +28,9 @@ def reliability(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the mean confidence, the accuracy and the count in each bin of confidence that is not empty."""
     likeliest = [(part / temperature).softmax(dim=1).max(dim=1) for part, _ in in_parts(logits, labels)]
-    confidence, predicted = (torch.cat(parts) for parts in zip(*likeliest, strict=True))
+    confidence, predicted = (torch.cat(parts).cpu() for parts in zip(*likeliest, strict=True))
     place = (confidence * bins).long().clamp(0, bins - 1)
     counts = torch.bincount(place, minlength=bins)
-    sums = [torch.bincount(place, values.double(), bins) for values in (confidence, predicted == labels)]
+    sums = [torch.bincount(place, values.double(), bins) for values in (confidence, predicted == labels.cpu())]
     used = counts > 0
     return sums[0][used] / counts[used], sums[1][used] / counts[used], counts[used]

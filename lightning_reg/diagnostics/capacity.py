@@ -65,14 +65,16 @@ def spectral_bound(module: nn.Module, inputs: Tensor) -> Capacity:
     product, ratios = 1.0, 0.0
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
-            matrix = layer.weight.flatten(1).double()
+            matrix = layer.weight.flatten(1).cpu().double()
             largest = float(top_singular(matrix)[0])
             # Each input value takes part in as many patches as the kernel has places.
             product *= largest * math.sqrt(layer.weight[0, 0].numel())
             ratios += (float(matrix.norm(dim=1).sum()) / largest) ** (2 / 3) if largest else 0
     if not ratios and product:
         raise InputError("The spectral bound needs a net with linear layers or convolutions.")
-    return Capacity("Spectral complexity", float(inputs.double().norm()) / len(inputs) * product * ratios**1.5, "bound")
+    return Capacity(
+        "Spectral complexity", float(inputs.cpu().double().norm()) / len(inputs) * product * ratios**1.5, "bound"
+    )
 
 
 @torch.no_grad()

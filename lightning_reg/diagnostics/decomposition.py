@@ -23,7 +23,7 @@ def decompose(predictions: Tensor, targets: Tensor, noise: float = 0.0) -> Decom
     Args:
         noise: The variance of the targets around the truth, if that is known.
     """
-    predictions, targets = predictions.double(), targets.double()
+    predictions, targets = predictions.cpu().double(), targets.cpu().double()
     error = float((predictions - targets).square().sum(dim=-1).mean())
     # The unbiased variance: the mean of a few models has some variance left, which is not bias.
     variance = float(predictions.var(dim=0).sum(dim=-1).mean())

@@ -20,7 +20,8 @@ def top_singular(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Return the largest singular value and its left vector, exactly, from the smaller Gram matrix."""
     wide = matrix.shape[0] <= matrix.shape[1]
     gram = matrix @ matrix.T if wide else matrix.T @ matrix
-    values, vectors = torch.linalg.eigh(gram.nan_to_num())  # eigh raises on a diverged run
+    gram = gram.nan_to_num()  # eigh raises on a diverged run, and has an MPS kernel only in the newest torch
+    values, vectors = (part.to(gram.device) for part in torch.linalg.eigh(gram.cpu() if gram.is_mps else gram))
     left = vectors[:, -1] if wide else F.normalize(matrix @ vectors[:, -1], dim=0)
     return values[-1].clamp(min=0).sqrt(), left.clone()
 

@@ -114,6 +114,14 @@ def planned_epochs(trainer: Trainer, data: DataModule[Any]) -> float:
     return min(by_epochs, trainer.max_steps / _steps_per_epoch(trainer, data) if trainer.max_steps > 0 else math.inf)
 
 
+def placement(trainer: Trainer, data: DataModule[Any]) -> dict[str, Any]:
+    """Return where a fit runs, and the samples in an optimizer step over all processes."""
+    return {
+        "device": str(trainer.strategy.root_device),
+        "processes": trainer.world_size,
+        "batch_size": data.batch_size * trainer.world_size * trainer.accumulate_grad_batches,
+    }
+
+
 def _steps_per_epoch(trainer: Trainer, data: DataModule[Any]) -> int:
-    batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-    return math.ceil(len(data.splits["train"]) / batch)
+    return math.ceil(len(data.splits["train"]) / placement(trainer, data)["batch_size"])

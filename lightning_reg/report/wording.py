@@ -21,12 +21,22 @@ def easing(summary: Mapping[str, Any]) -> str:
     return f"The run was short, so these had part of their strength: {shares}. short_runs=null gives them all of it."
 
 
+def _placement(summary: Mapping[str, Any]) -> str:
+    device, processes, batch = summary["device"], summary["processes"], summary["batch_size"]
+    if processes == 1:
+        return f"It trained on {device}, with {batch} samples in a step."
+    return (
+        f"It trained in {processes} processes, the first on {device}, with {batch} samples in a step in all."
+    )
+
+
 def sentences(summary: Mapping[str, Any]) -> list[str]:
     weights = "Live" if summary["weights"] == "live" else summary["weights"]
     why = f"the best by {summary['chosen_by']}" if summary["chosen_by"] else "the last, as no early stopping chose"
     lines = [
         f"{weights} weights from epoch {summary['best_epoch']} were chosen, {why} "
-        f"(epochs 0 to {summary['epochs'] - 1} took {summary['fit_seconds']:.0f} s)."
+        f"(epochs 0 to {summary['epochs'] - 1} took {summary['fit_seconds']:.0f} s).",
+        _placement(summary),
     ]
     if summary["stopped_early"]:
         more = (

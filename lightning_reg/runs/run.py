@@ -20,7 +20,7 @@ from lightning_reg.core.folder import RunFolder, claim_folder, write_json
 from lightning_reg.core.shell import command_line
 from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.recipe.build import Parts, build, build_module
-from lightning_reg.recipe.trainer import check_room, trainer_settings
+from lightning_reg.recipe.trainer import check_room, placement, trainer_settings
 from lightning_reg.report.run_page import write_run_report
 from lightning_reg.runs.evaluation import evaluate
 from lightning_reg.runs.progress import RunProgress
@@ -87,7 +87,7 @@ def _run(request: Request, held: ExitStack) -> Result | None:
                 folder.update_manifest(wandb_id=tracker.run and tracker.run.id)
             _fit(trainer, parts, folder, checkpoint, first_step)
         with stopped_by_signals(partial(_how_to_go_on, folder)):
-            return _conclude(parts, trainer.strategy.root_device, folder, tracker)
+            return _conclude(parts, trainer, folder, tracker)
     except OSError as error:
         if not folder.manifest_path.exists():
             folder.discard_if_unused()
@@ -135,7 +135,7 @@ def _leave_process_group() -> None:
         torch.distributed.destroy_process_group()
 
 
-def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tracker | None) -> Result:
+def _conclude(parts: Parts, trainer: Trainer, folder: RunFolder, tracker: Tracker | None) -> Result:
     outcome = folder.manifest()["outcome"]
     if outcome["diverged"] and not outcome["chosen_by"]:
         kept = " The checkpoints hold the last finite weights." if folder.last.exists() else ""
@@ -145,14 +145,14 @@ def _conclude(parts: Parts, device: torch.device, folder: RunFolder, tracker: Tr
     settings = checkpoint["hyper_parameters"]
     own_model = None if "model" in settings else build_module(parts.recipe, parts.data).model
     module = StoredModel.from_checkpoint(checkpoint).build(own_model)
-    evaluation = evaluate(module.to(device), parts.data, parts.calibrate)
+    evaluation = evaluate(module.to(trainer.strategy.root_device), parts.data, parts.calibrate)
     if evaluation.calibration:
         settings.update(evaluation.calibration)
         with replacing(folder.best) as file:
             torch.save(checkpoint, file)
     sizes = {f"{split}_samples": len(parts.data.splits[split]) for split in ("train", "val", "test")}
     findings = parts.data.findings(module.cpu()) | parts.short_runs.findings()
-    summary = evaluation.scores | outcome | sizes | findings | {"seed": parts.seed}
+    summary = evaluation.scores | outcome | sizes | findings | placement(trainer, parts.data) | {"seed": parts.seed}
     write_json(folder.summary, summary)
     answers: dict[str, Any] = {}
     shown = 0 if evaluation.targets is None else len(evaluation.targets)

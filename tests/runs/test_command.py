@@ -15,7 +15,7 @@ from lightning_reg.recipe import entries
 from lightning_reg.recipe.build import build
 from lightning_reg.recipe.recipe import bundled_recipes, load_recipe
 from tests import toys
-from tests.commands import SMALL, audio_folder, image_folder, python, run, table_file, text_file
+from tests.commands import SMALL, image_folder, on_small_data, python, run, table_file, text_file, with_entry
 
 IMAGE = ("image", "data.path=photos", *SMALL)
 
@@ -65,38 +65,12 @@ def test_cp_gives_a_complete_recipe_and_overwrites_nothing():
 
 @pytest.mark.parametrize("name", sorted(bundled_recipes().keys() - {"digits"}))
 def test_every_bundled_recipe_runs(name):
-    kind = load_recipe(name).get("data.kind", "image")
-    settings = {
-        "image": lambda: ["data.path=photos", "data.image_size=16"],
-        "audio": lambda: [f"data.path={audio_folder('clips')}"],
-        "text": lambda: [f"data.path={text_file('t.csv')}"],
-        "tabular": lambda: [f"data.path={table_file('t.csv')}", "data.target=y"],
-        "corpus": lambda: [f"data.path={text_file('t.txt', 400)}"],
-    }[kind]()
-    small = ["model.name=test_resnet", "model.pretrained=false", "data.image_size=32"] * (
-        name in ("imagenet", "fine-tune")
-    )
-    assert run(name, *settings, *small, "trainer.max_epochs=1")["test_loss"] > 0
+    assert run(name, *on_small_data(name)[1], "trainer.max_epochs=1")["test_loss"] > 0
 
 
 def test_an_images_size_is_not_taken_for_a_ghost_batchs():
     parts = build(load_recipe("digits", ["regularize.ghost_batch_norm={}"]))
     assert [callback.size for callback in parts.callbacks if isinstance(callback, reg.GhostBatchNorm)] == [32]
-
-
-_NEEDED = {
-    "rotation": "{degrees: 10}",
-    "color_jitter": "{brightness: 0.2}",
-    "crop": "{padding: 2}",
-    "dropout": "{rate: 0.2}",
-    "ghost_batch_norm": "{size: 4}",
-    "penalty": "{l1: 0.01}",
-    "max_norm": "{radius: 0.5}",
-    "swa": "{start: 0}",
-    "stochastic_depth": "{rate: 0.5, blocks: model.features.2}",
-    "weight_decay": "1.0",
-    "albumentations": "{transform: {__class_fullname__: Compose, transforms: [{__class_fullname__: InvertImg}]}}",
-}
 
 
 @pytest.mark.parametrize("entry", sorted(entries.entry_names("image") - {"early_stopping"}))
@@ -107,7 +81,7 @@ def test_each_entry_changes_the_unregularised_baseline(entry):
         toys.trainer(parts.callbacks, max_epochs=2).fit(parts.module, parts.data)
         return parts.module
 
-    assert toys.differ(weights(f"regularize.{entry}={_NEEDED.get(entry, '{}')}"), weights())
+    assert toys.differ(weights(with_entry(entry)), weights())
 
 
 def test_a_users_own_net_callback_and_transforms_enter_by_import_path(monkeypatch):

@@ -115,7 +115,7 @@ class TabularDataModule(DataModule[TabularEncoder]):
         """
         encoder = self.encoder
         count = len(encoder.feature_names)
-        outputs = module(torch.cat([torch.zeros(1, count), torch.eye(count)]).to(module.device)).double().cpu().numpy()
+        outputs = module(torch.cat([torch.zeros(1, count), torch.eye(count)]).to(module.device)).cpu().double().numpy()
         outputs = outputs[:, 1:] - outputs[:, :1] if self.num_classes == 2 else outputs
         slopes = outputs[1:] - outputs[0]
         slopes[: len(encoder.std)] *= encoder.scales[:, None]
