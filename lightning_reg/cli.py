@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning_reg.core.errors import InputError, RunError, suggest, system_fault
-from lightning_reg.core.process import start_quickly
+from lightning_reg.core.folder import RunFolder
+from lightning_reg.core.process import print_any_script, start_quickly
 from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.recipe.recipe import bundled_recipes, copy_recipe
 
@@ -39,7 +40,8 @@ def _run(arguments: argparse.Namespace) -> None:
         split, figures = wording.headline(result.summary)
         print(f"{split} {', '.join(f'{label} {value}' for label, value in figures.items())}.")
         print(*wording.sentences(result.summary), sep="\n")
-        print(f"Files are in {result.folder}: best.ckpt, report.html, summary.json, metrics.csv.")
+        metrics = RunFolder(result.folder).latest_metrics().name
+        print(f"Files are in {result.folder}: best.ckpt, report.html, summary.json, {metrics}.")
         if result.wandb:
             print(f"W&B: {result.wandb}")
 
@@ -174,6 +176,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    print_any_script()
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
         arguments.action(arguments)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import torch
 from PIL import Image
 
 from lightning_reg.cli import main
@@ -40,6 +41,11 @@ def run(*arguments, out="run"):
     resumes = any(str(word).startswith("resume=") for word in arguments)
     assert main(["run", *map(str, arguments), *[f"out={out}"] * (not resumes)]) == 0
     return json.loads(Path(out, "summary.json").read_text())
+
+
+def outcome(folder="run"):
+    last, best = (torch.load(Path(folder, name), weights_only=True) for name in ("last.ckpt", "best.ckpt"))
+    return dict(best["state_dict"]), last["lightning_reg"]["live_weights"]
 
 
 def image_folder(root, classes=("blue", "green", "red"), count=12, size=(20, 20), suffix="png"):

@@ -1,6 +1,7 @@
 """The errors and the warning that are addressed to users."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -38,7 +39,12 @@ def first_line(error: BaseException) -> str:
 
 def system_fault(error: OSError) -> str:
     """Return a sentence such as "'run/last.ckpt': No space left on device."."""
-    return f"{str(error.filename)!r}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+    if not error.filename:
+        return f"{error.strerror or error}."
+    may_be_open = isinstance(error, PermissionError) and sys.platform == "win32"
+    return f"{str(error.filename)!r}: {error.strerror}." + (
+        " If a program has it open, close it." if may_be_open else ""
+    )
 
 
 def suggest(name: str, choices: Iterable[str], list_all: bool = True) -> str:

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import time
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,10 +15,11 @@ from lightning_reg.core.errors import InputError
 
 LOCK_FILE = ".lock"
 _SECONDS_FOR_A_LOCK = 0.2
+_SECONDS_FOR_A_READER = 5.0
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, patience: float = _SECONDS_FOR_A_READER) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is complete."""
     # In the same folder, because a rename is atomic only within one file system.
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -26,7 +28,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        move(partial, path, patience)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind an error of its own
         if isinstance(cause, OSError) and cause.errno and cause.filename in (None, str(partial)):
@@ -36,6 +38,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def move(source: Path, target: Path, patience: float = _SECONDS_FOR_A_READER) -> None:
+    """Windows refuses while another program has either open, as a virus scanner or a backup has for a moment."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.05)
+    source.replace(target)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
@@ -43,6 +56,21 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_table(path: Path, text: str) -> Path:
+    """Return the file that was written: one beside `path` while a spreadsheet has that open, and so locks it."""
+    newer = path.with_suffix(f".newer{path.suffix}")
+    try:
+        with replacing(path, patience=0) as file:
+            file.write(text.encode(errors="backslashreplace"))
+    except PermissionError:
+        if not path.exists():
+            raise
+        return write_table(newer, text)
+    with suppress(OSError):
+        newer.unlink()
+    return path
 
 
 def check_intact(checkpoint: Path) -> None:
@@ -88,6 +116,18 @@ def locked(lock: Path, what: Path) -> Iterator[None]:
         with suppress(OSError):  # while it is held, so that nobody locks a file that is about to go
             lock.unlink()
         guard.release()
+
+
+@contextmanager
+def one_at_a_time(lock: Path) -> Iterator[None]:
+    """Wait for the other processes that use this lock. Where it cannot be made, nothing else can be written either."""
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        with suppress(OSError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(lock))
+        yield
 
 
 @contextmanager

@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_reg.core.errors import InputError
-from lightning_reg.core.files import LOCK_FILE, locked, remove_partial_files, write_text
+from lightning_reg.core.files import LOCK_FILE, locked, remove_partial_files, write_table, write_text
 from lightning_reg.core.formats import FORMAT_VERSION, check_version
+from lightning_reg.core.shell import command_line
+
+JOB_FILE = "job.json"  # only under SLURM
 
 
 def claim_folder(out: str | Path | None, name: str) -> Path:
@@ -29,7 +32,9 @@ def claim_folder(out: str | Path | None, name: str) -> Path:
             except FileExistsError:
                 continue
             return path
-    hint = f", or continue that run with resume={out}" if RunFolder(path).manifest_path.exists() else ""
+    hint = (
+        f", or continue that run with {command_line(f'resume={out}')}" if RunFolder(path).manifest_path.exists() else ""
+    )
     raise InputError(f"out: {str(out)!r} exists and is not empty. Choose another folder{hint}.")
 
 
@@ -70,12 +75,16 @@ class RunFolder:
 
     def discard_if_unused(self) -> None:
         """Take back a folder in which nothing was trained, so that the mended command can use its name."""
-        unused = {self.recipe.name, self.manifest_path.name, LOCK_FILE, "wandb"}
+        unused = {self.recipe.name, self.manifest_path.name, LOCK_FILE, JOB_FILE, "wandb"}
         if {path.name for path in self.path.iterdir()} <= unused:
-            shutil.rmtree(self.path)
+            shutil.rmtree(self.path, ignore_errors=True)  # Windows keeps the lock until it is released
+
+    def latest_metrics(self) -> Path:
+        """Return `metrics.csv`, or the file that took its place because a spreadsheet had it open."""
+        return self.path / Path(self.manifest().get("metrics", self.metrics.name)).name
 
     def history(self) -> list[dict[str, float]]:
-        with self.metrics.open(encoding="utf-8", newline="") as file:
+        with self.latest_metrics().open(encoding="utf-8", newline="") as file:
             return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
 
 
@@ -105,11 +114,11 @@ def as_cell(value: Any) -> Any:
     return value
 
 
-def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> Path:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
     csv.writer(text).writerows(cells([columns, *([row.get(name) for name in columns] for row in rows)]))
-    write_text(path, text.getvalue())
+    return write_table(path, text.getvalue())
 
 
 def cells(rows: Iterable[Iterable[Any]]) -> Iterable[Iterable[Any]]:

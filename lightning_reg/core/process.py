@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import io
 import multiprocessing
 import os
 import platform
@@ -11,6 +12,8 @@ import sys
 import threading
 import time
 from importlib import import_module
+
+from lightning_reg.core.cluster import in_job
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -30,11 +33,21 @@ def start_quickly() -> None:
     _keep_freed_memory()
 
 
+def print_any_script() -> None:
+    """Windows gives redirected output a code page that lacks most scripts. An encoding that the user chose stays."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            keeps_encoding = stream.isatty() or os.environ.get("PYTHONIOENCODING")
+            stream.reconfigure(encoding=stream.encoding if keeps_encoding else "utf-8", errors="backslashreplace")
+
+
 def start_worker() -> None:
     """Set up a process that runs a study's trials."""
     # Loader workers would otherwise be started in joblib's way, which torch's queues do not survive.
     multiprocessing.set_start_method(None, force=True)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study ends its workers itself
+    if in_job():
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     start_quickly()
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Generic, Self, TypeVar
 
-import joblib
 import numpy as np
 from annotated_types import Ge, Lt
 from lightning.pytorch import LightningDataModule
@@ -19,7 +18,7 @@ from lightning_reg.core.arguments import AtLeastTwo, Count, Fraction, PositiveCo
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.core.formats import FORMAT_VERSION, check_version
 from lightning_reg.core.strength import Levels, levels_of, strengths_of
-from lightning_reg.data import binding
+from lightning_reg.data import binding, workers
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import BatchLoader, Stages
 from lightning_reg.data.notes import taking_notes
@@ -202,10 +201,9 @@ class DataModule(LightningDataModule, Generic[E]):
             raise InputError("There is no test split. Give one, or set test_fraction above 0.")
         trainer = None if alone else self.trainer
         stages = self.stages(split)
-        workers = self.num_workers
-        if workers is None:
-            processes = trainer.num_devices if trainer else 1
-            workers = min(16, joblib.cpu_count() // processes) if self._streams(split) else 0
+        count = self.num_workers
+        if count is None:
+            count = workers.default_count(trainer.num_devices if trainer else 1) if self._streams(split) else 0
         return BatchLoader(
             self.splits[split],
             self.index.targets,
@@ -213,7 +211,7 @@ class DataModule(LightningDataModule, Generic[E]):
             batch_size=self.batch_size,
             shuffle=split == "train",
             seed=self._draw_seed(),
-            num_workers=0 if split == "clean" else workers,
+            num_workers=0 if split == "clean" else count,
             trainer=trainer,
             levels=self._levels() if split == "train" else [],
         )

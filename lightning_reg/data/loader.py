@@ -1,12 +1,10 @@
 """The loader of every DataModule: whole batches, whose draws depend only on where they are in the run."""
 
 import copy
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing import connection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +17,11 @@ from torch.utils.data import DataLoader
 from lightning_reg.core.errors import InputError
 from lightning_reg.core.strength import Levels
 from lightning_reg.data.splits import Rows
+from lightning_reg.data.workers import SharingArrays, naming_deaths, start_worker
 from lightning_reg.engine import internals
 from lightning_reg.functional.devices import to_device
 
 _BATCHES_SORTED_TOGETHER = 4
-_SECONDS_TO_DIE = 2
 
 Stretch = tuple[int, int]  # of an epoch: the samples in a batch over all processes, and the number of such batches
 
@@ -89,11 +87,6 @@ def batch_ends(count: int, batch_size: int, smallest: int) -> list[int]:
     return ends
 
 
-def _one_thread(worker: int) -> None:
-    if cv2 := sys.modules.get("cv2"):  # torch limits only its own threads in a worker
-        cv2.setNumThreads(0)
-
-
 class _Job:
     """The part of the work that a worker can do."""
 
@@ -112,16 +105,6 @@ class _Job:
         except InputError as error:
             return error  # raised in a worker, its message would be buried in a traceback
         return x
-
-
-def _naming_deaths(batches: Any) -> Iterator[Any]:
-    """A batch comes over a socket of its worker's, which breaks a moment before torch can see that the worker died."""
-    try:
-        yield from batches
-    except (OSError, EOFError) as error:
-        if connection.wait([worker.sentinel for worker in batches._workers], timeout=_SECONDS_TO_DIE):
-            raise RuntimeError("A DataLoader worker exited unexpectedly, perhaps for lack of memory.") from error
-        raise
 
 
 class BatchLoader:
@@ -253,16 +236,16 @@ class BatchLoader:
             return map(self._job.__getitem__, tickets)
         if self._workers is None:
             self._workers = DataLoader(
-                self._job,  # type: ignore[arg-type]
+                SharingArrays(self._job),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._tickets,
                 collate_fn=unchanged,
                 num_workers=self.num_workers,
                 persistent_workers=True,
                 pin_memory=self._device.type == "cuda",
-                worker_init_fn=_one_thread,
+                worker_init_fn=start_worker,
                 generator=torch.Generator(),  # or it would draw from the model's stream
             )
             # Keeps the workers out of a garbage cycle, in which their queues would close before they are told to end.
             weakref.finalize(self, unchanged, self._workers)
-        return _naming_deaths(iter(self._workers))
+        return naming_deaths(iter(self._workers))

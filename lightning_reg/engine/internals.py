@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -100,6 +101,15 @@ def wrapped_optimizers(trainer: Any) -> list[Any]:
 def mute_loggers(trainer: Any, overrides: Overrides) -> None:
     if trainer.loggers:
         overrides.set(trainer, "_loggers", [package_of(trainer).loggers.logger.DummyLogger()])
+
+
+def cluster_environment(trainer: Any) -> Any:
+    return trainer._accelerator_connector.cluster_environment
+
+
+def set_root_folder(trainer: Any, folder: Path) -> None:
+    """Under SLURM, Lightning silently continues from any `hpc_ckpt_*.ckpt` there. It is the working folder at first."""
+    trainer._default_root_dir = str(folder)
 
 
 def weights_only_checkpoint(trainer: Any) -> dict[str, Any]:

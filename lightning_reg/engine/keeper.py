@@ -15,6 +15,7 @@ from lightning_reg.core.strength import levels_of
 from lightning_reg.engine import checks, internals
 from lightning_reg.engine.checkpoints import ScoredSaves, save_delivered
 from lightning_reg.engine.first_step import FirstStepCheck
+from lightning_reg.engine.held_signals import HeldSignals
 from lightning_reg.engine.owner import WeightOwner
 from lightning_reg.engine.packages import Callback
 from lightning_reg.engine.randomness import RankStream
@@ -36,6 +37,7 @@ class Keeper(Callback):
     def __init__(self) -> None:
         self.regularizers: list[Any] = []
         self.restorer: Any = None
+        self.signals = HeldSignals()
         self._owner: WeightOwner | None = None
         self._fitting = self._has_stepped = False
         self._overrides = Overrides()
@@ -87,7 +89,7 @@ class Keeper(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.owner.weights.scan()  # the strategy may have replaced layers, as SyncBatchNorm does
-        self._has_stepped, self._acted, self._saves = False, None, ScoredSaves()
+        self._has_stepped, self._acted, self._saves, self.signals = False, None, ScoredSaves(), HeldSignals()
         self._saves.attach(trainer, self._overrides)
         self.step = WrappedStep(pl_module, self.regularizers, lambda: self.owner)
         self._overrides.set(pl_module, "training_step", self.step)
@@ -96,6 +98,7 @@ class Keeper(Callback):
             regularizer.attach(trainer, pl_module, self._overrides)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.signals.hold_requeue_signal(trainer)
         for regularizer in self.regularizers:
             if regularizer.schedule != "constant":
                 require_length(trainer, f"The schedule of {type(regularizer).__name__}")
@@ -168,6 +171,7 @@ class Keeper(Callback):
         is_logged = (trainer.loggers or trainer.world_size > 1) and internals.is_logging_step(trainer)
         if is_logged and (strengths := self._acted or self._strengths()):
             internals.log_now(trainer, {name: float(value) for name, value in strengths.items()})
+        self.signals.pass_on(trainer)
 
     def _end_batch(self) -> None:
         self.step.end_batch()
@@ -185,6 +189,10 @@ class Keeper(Callback):
             self._share_buffers(trainer)
             self.owner.begin_validation()
             self._saves.is_validated = True
+
+    def on_validation_batch_end(self, trainer: Trainer, *batch: Any, **more: Any) -> None:
+        if self._fitting and trainer.world_size == 1:  # several processes may differ in their number of batches
+            self.signals.pass_on(trainer)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting and not trainer.sanity_checking:
@@ -205,6 +213,7 @@ class Keeper(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._deliver()  # a resumed run that is already complete never reaches `on_train_end`
         self._end_fit()
+        self.signals.pass_on(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._fitting:

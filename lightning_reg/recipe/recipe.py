@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_reg.core.errors import ArgumentError, InputError, suggest
+from lightning_reg.core.shell import command_line
 from lightning_reg.core.strength import strengths_of
 from lightning_reg.recipe.yaml_text import MAX_DEPTH, dump_yaml, parse_yaml
 
@@ -195,7 +196,7 @@ def copy_recipe(name: str, destination: str | None, overrides: Sequence[str] = (
         text = "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(keepends=True))) + recipe.as_yaml()
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(text.replace(f"lightning-reg run {name}", f"lightning-reg run {path}"))
+            file.write(text.replace(f"lightning-reg run {name}", command_line("lightning-reg", "run", path)))
     except FileExistsError:
         raise InputError(f"{str(path)!r} exists already. Give another destination.") from None
     return path

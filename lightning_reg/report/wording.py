@@ -25,9 +25,7 @@ def _placement(summary: Mapping[str, Any]) -> str:
     device, processes, batch = summary["device"], summary["processes"], summary["batch_size"]
     if processes == 1:
         return f"It trained on {device}, with {batch} samples in a step."
-    return (
-        f"It trained in {processes} processes, the first on {device}, with {batch} samples in a step in all."
-    )
+    return f"It trained in {processes} processes, the first on {device}, with {batch} samples in a step in all."
 
 
 def sentences(summary: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """Following a run: its history, which weights it delivers, and its two checkpoints."""
 
 import math
+import signal
 import time
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_reg.callbacks.monitoring.overfit_monitor import OverfitMonitor
+from lightning_reg.core.cluster import Job, Preempted, in_job, preempt
 from lightning_reg.core.folder import RunFolder, write_rows
 from lightning_reg.engine.internals import epoch_is_complete, weights_only_checkpoint
 from lightning_reg.engine.keeper import Keeper
@@ -113,9 +115,18 @@ class RunRecorder(History):
     """Also writes `metrics.csv`, `last.ckpt` for resuming, and `best.ckpt` with the weights to deliver."""
 
     folder: RunFolder  # only the first process writes, so the others need not know it
+    job: Job | None = None
+    _is_training = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        if self.job and trainer.is_global_zero:  # not sooner: the others look for an earlier attempt's mark too
+            self.job.mark(self.folder.path)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_at, self._save_seconds = time.perf_counter(), 0.0
+        self._saved_at, self._save_seconds, self._is_training = time.perf_counter(), 0.0, True
+        if in_job() and trainer.world_size > 1:  # Lightning would stop each process at a step of its own
+            self._keeper.signals.hold(signal.SIGTERM, preempt)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -140,8 +151,9 @@ class RunRecorder(History):
             self._save_last(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        # Only this one is raised between two steps. Several processes may not all have got that far.
-        if isinstance(exception, SIGTERMException) and trainer.world_size == 1 and not self.diverged:
+        # Only these are raised between two steps, and only the first by all processes at the same one.
+        kinds = (Preempted, SIGTERMException) if trainer.world_size == 1 else Preempted
+        if isinstance(exception, kinds) and self._is_training and not self.diverged:
             self._save_last(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:
@@ -160,9 +172,12 @@ class RunRecorder(History):
 
     def _write_rows(self, trainer: Trainer) -> None:
         if trainer.is_global_zero and self.rows:
-            write_rows(self.folder.metrics, self.rows)
+            written = write_rows(self.folder.metrics, self.rows)
+            if written != self.folder.latest_metrics():
+                self.folder.update_manifest(metrics=written.name)
 
     def _sum_up(self, trainer: Trainer) -> None:
+        self._is_training = False
         super()._sum_up(trainer)
         if self.outcome["chosen_by"] or not self.diverged:
             self._save_best(trainer, self.outcome["best_epoch"], self.outcome["best_step"])

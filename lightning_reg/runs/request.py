@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lightning_reg.core.cluster import Job
 from lightning_reg.core.errors import InputError
 from lightning_reg.core.folder import RunFolder
 from lightning_reg.recipe.recipe import Recipe, Tree, load_recipe, nested, parse_override, without_nulls
@@ -26,6 +27,7 @@ class Request:
     out: str | None
     resume: RunFolder | None
     stored: Recipe | None = None  # what the resumed run had until now
+    job: Job | None = None  # unless the command names the run to continue
 
 
 def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Request:
@@ -37,13 +39,19 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
     if resume is None:
         if name is None:
             raise InputError("Name a recipe (`lightning-reg ls` lists them), or give resume=DIR.")
-        return Request(anchored(recipe), changes, out and str(out), None)
-
+        recipe, out = anchored(recipe), out and str(out)
+        job = Job([recipe.name, recipe.settings])
+        if earlier := job.earlier_folder(out):
+            return replace(_resumed(RunFolder(earlier), None, changes), job=job)
+        return Request(recipe, changes, out, None, job=job)
     folder = RunFolder(Path(str(resume)).expanduser())
-    manifest = folder.manifest()
     if out is not None and Path(str(out)).expanduser().resolve() != folder.path.resolve():
         raise InputError("out: a resumed run goes on in its own folder. Copy the folder first to keep both.")
-    stored = load_recipe(folder.recipe)
+    return _resumed(folder, name, changes)
+
+
+def _resumed(folder: RunFolder, name: str | Path | None, changes: list[Tree]) -> Request:
+    manifest, stored = folder.manifest(), load_recipe(folder.recipe)
     base = stored if name is None else _merged(load_recipe(name), manifest["overrides"])
     recipe = anchored(_merged(_followed(base, manifest.get("folder"), folder.path), changes))
     recipe.name = manifest["name"]

@@ -1,5 +1,6 @@
 """One run of a recipe, from its settings to its folder."""
 
+import os
 import signal
 import sys
 import traceback
@@ -14,11 +15,13 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from lightning_reg.core.cluster import requeued_on_signal
 from lightning_reg.core.errors import InputError, RunError, first_line, system_fault
 from lightning_reg.core.files import replacing, write_text
 from lightning_reg.core.folder import RunFolder, claim_folder, write_json
 from lightning_reg.core.shell import command_line
 from lightning_reg.core.signals import stopped_by_signals
+from lightning_reg.engine.internals import set_root_folder
 from lightning_reg.recipe.build import Parts, build, build_module
 from lightning_reg.recipe.trainer import check_room, placement, trainer_settings
 from lightning_reg.report.run_page import write_run_report
@@ -44,8 +47,10 @@ def run(recipe: str | Path | None, overrides: Iterable[str] = ()) -> Result | No
 
 
 def run_request(request: Request) -> Result | None:
-    with ExitStack() as held:
-        return _run(request, held)
+    recorder = RunRecorder()
+    with requeued_on_signal(lambda: _how_to_go_on(getattr(recorder, "folder", None))), ExitStack() as held:
+        return _run(request, recorder, held)
+    return None
 
 
 def _prepare(request: Request, recorder: RunRecorder) -> tuple[Parts, Trainer, int]:
@@ -62,13 +67,14 @@ def _prepare(request: Request, recorder: RunRecorder) -> tuple[Parts, Trainer, i
     return parts, trainer, last["global_step"]
 
 
-def _run(request: Request, held: ExitStack) -> Result | None:
-    recipe, recorder = request.recipe, RunRecorder()
+def _run(request: Request, recorder: RunRecorder, held: ExitStack) -> Result | None:
+    recipe, recorder.job = request.recipe, request.job
     tracker = Tracker.of(recipe)
     parts, trainer, first_step = _prepare(request, recorder)
     checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
     if not trainer.is_global_zero:
         recorder.folder = RunFolder(Path())
+        set_root_folder(trainer, Path(os.devnull))
         trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
         _leave_process_group()
         return None
@@ -76,11 +82,16 @@ def _run(request: Request, held: ExitStack) -> Result | None:
         parts.data.setup()  # a damaged test file must not come to light only after training
     recorder.folder = folder = request.resume or RunFolder(claim_folder(request.out, recipe.name))
     held.enter_context(folder.locked())
+    set_root_folder(trainer, folder.path)
+    if request.job:
+        held.enter_context(request.job.working_in(folder.path))
     try:
         # While it trains, Lightning answers SIGTERM itself, between two steps.
         with stopped_by_signals(partial(_how_to_go_on, folder), ["SIGHUP"]):
             write_text(folder.recipe, recipe.as_yaml())
             folder.update_manifest(name=recipe.name, overrides=request.overrides, folder=str(folder.path.absolute()))
+            if request.job and not request.resume:
+                request.job.mark(folder.path)
             if tracker:
                 known_id = folder.manifest().get("wandb_id")
                 trainer.loggers = list(tracker.start(recipe, folder.path, folder.path.name, known_id))
@@ -97,8 +108,8 @@ def _run(request: Request, held: ExitStack) -> Result | None:
             tracker.close(exit_code=1)
 
 
-def _how_to_go_on(folder: RunFolder) -> str:
-    if not folder.manifest_path.exists():
+def _how_to_go_on(folder: RunFolder | None) -> str:
+    if folder is None or not folder.manifest_path.exists():
         return ""
     return f"Continue with: {command_line('lightning-reg', 'run', f'resume={folder.path}')}"
 

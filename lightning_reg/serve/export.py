@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_reg.core.errors import InputError, RunError, first_line
 from lightning_reg.core.extras import require
-from lightning_reg.core.files import checksum, locked_output, write_bytes
+from lightning_reg.core.files import checksum, locked_output, move, write_bytes
 from lightning_reg.core.folder import write_json
 from lightning_reg.modules.base import LitModule
 from lightning_reg.serve.predictor import Predictor
@@ -115,5 +115,7 @@ def export(
         if runtime:
             session = runtime.InferenceSession(str(partial / "model.onnx"), providers=["CPUExecutionProvider"])
             check("model.onnx", lambda x: session.run(None, {"input": x.numpy()})[0])
-        partial.replace(folder)
+        if folder.exists():  # Windows replaces no folder, not even an empty one
+            folder.rmdir()
+        move(partial, folder)
     return folder

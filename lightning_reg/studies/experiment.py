@@ -1,11 +1,14 @@
 """What a study trains: a recipe, or a user's own module and data under a recipe's settings."""
 
 import copy
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import lightning.pytorch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
@@ -36,10 +39,21 @@ class Harness:
     test: bool = False
     callbacks: list[Callback] = field(default_factory=list)
     loggers: list[Logger] = field(default_factory=list)
+    folder: Path | None = None  # the trial's own
 
-    def trainer_arguments(self) -> dict[str, Any]:
-        alone = {"devices": 1 if self.device is None else [self.device], "num_nodes": 1, "strategy": "auto"}
-        return alone | {"enable_progress_bar": False}
+    def trainer_arguments(self, package: Any = lightning.pytorch, plugins: Any = None) -> dict[str, Any]:
+        """A trial is one process, whatever a cluster says about the job, and reads no checkpoint of another."""
+        environments = package.plugins.environments
+        plugins = plugins if isinstance(plugins, list) else [plugins] if plugins else []
+        plugins = [plugin for plugin in plugins if not isinstance(plugin, environments.ClusterEnvironment)]
+        return {
+            "devices": 1 if self.device is None else [self.device],
+            "num_nodes": 1,
+            "strategy": "auto",
+            "plugins": [*plugins, environments.LightningEnvironment()],
+            "default_root_dir": self.folder,
+            "enable_progress_bar": False,
+        }
 
 
 @dataclass
@@ -78,7 +92,8 @@ class RecipeExperiment:
             return evaluation.outputs, evaluation.targets
 
         sizes = {f"{split}_samples": len(parts.data.splits[split]) for split in ("val", "test")}
-        return Fitted(evaluation.scores | history.outcome | sizes | {MODES: declared_modes(trainer)}, outputs)
+        scores = evaluation.scores | history.outcome | sizes | {MODES: declared_modes(trainer)}
+        return Fitted(scores | {"device": str(trainer.strategy.root_device)}, outputs)
 
 
 def _without_test(recipe: Recipe) -> Recipe:
@@ -118,14 +133,16 @@ class OwnExperiment:
 
     def preview(self, recipe: Recipe) -> dict[str, Any] | None:
         """Return the figures of an untrained module on two batches, to see what it logs."""
-        module, trainer = self._prepare(recipe.merged({"trainer": {"limit_val_batches": 2}}), Harness())
-        data = self._resplit({})
-        try:
-            if "datamodule" in data:
-                return _validated(trainer, module, datamodule=data["datamodule"])
-            return _validated(trainer, module, dataloaders=data["val_dataloaders"])
-        except Exception:  # it may be set up for a fit only, and the trials will show
-            return None
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            short = recipe.merged({"trainer": {"limit_val_batches": 2}})
+            module, trainer = self._prepare(short, Harness(folder=Path(scratch)))
+            data = self._resplit({})
+            try:
+                if "datamodule" in data:
+                    return _validated(trainer, module, datamodule=data["datamodule"])
+                return _validated(trainer, module, dataloaders=data["val_dataloaders"])
+            except Exception:  # it may be set up for a fit only, and the trials will show
+                return None
 
     def _prepare(self, recipe: Recipe, harness: Harness) -> tuple[LightningModule, Any]:
         seed_everything(recipe.get("seed", 0), verbose=False)
@@ -148,9 +165,8 @@ class OwnExperiment:
             "num_sanity_val_steps": 0,
             "logger": False,
         }
-        settings = (
-            quiet | settings | harness.trainer_arguments() | ({"logger": harness.loggers} if harness.loggers else {})
-        )
+        fixed = harness.trainer_arguments(package_of(module), settings.get("plugins"))
+        settings = quiet | settings | fixed | ({"logger": harness.loggers} if harness.loggers else {})
         callbacks = [c for c in callbacks if not isinstance(c, classes("callbacks.ProgressBar"))]
         return module, package_of(module).Trainer(**settings, callbacks=callbacks)
 
@@ -162,7 +178,8 @@ class OwnExperiment:
         trainer.loggers = []
         val = trainer.val_dataloaders
         outputs = partial(validation_predictions, trainer, module, val)
-        return Fitted(_validated(trainer, module, dataloaders=val), outputs)
+        scores = _validated(trainer, module, dataloaders=val)
+        return Fitted(scores | {"device": str(trainer.strategy.root_device)}, outputs)
 
     def _resplit(self, changes: dict[str, Any]) -> dict[str, Any]:
         """Return `fit`'s arguments for the data, with a study's `fold` or `resample`."""

@@ -56,9 +56,7 @@ def _open_search(study: Study, name: str, seed: int) -> Any:
     return optuna.create_study(storage=storage, study_name=name, sampler=sampler, pruner=pruner, load_if_exists=True)
 
 
-def _try_one(
-    study: Study, name: str, grids: list[Grid], folds: int | None, criterion: Criterion, seed: int, slot: int
-) -> None:
+def _try_one(study: Study, name: str, grids: list[Grid], folds: int | None, criterion: Criterion, seed: int) -> None:
     from optuna.trial import TrialState
 
     search = _open_search(study, name, seed)
@@ -68,7 +66,7 @@ def _try_one(
     trials[0].callbacks.append(_Pruning(asked, criterion))
     results: list[Scores] = []
     while len(results) < len(trials) and not (results and "failure" in results[-1]):
-        results.append(study.run_here(trials[len(results)], slot))
+        results.append(study.run_here(trials[len(results)]))
     asked.set_user_attr("candidate", {"values": values, "folds": results})
     if "failure" in results[-1]:  # to the sampler a diverged trial is as poor as a pruned one
         search.tell(asked, state=TrialState.PRUNED)

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import joblib
-import torch
 
+from lightning_reg.core.cluster import Job, requeued_on_signal
 from lightning_reg.core.errors import InputError, RunError
 from lightning_reg.core.files import LOCK_FILE, checksum, locked, remove_partial_files, write_text
 from lightning_reg.core.folder import claim_folder, read_json, write_json, write_rows
 from lightning_reg.core.process import start_worker
 from lightning_reg.core.progress import progress_bar
 from lightning_reg.core.regularizer import name_of
+from lightning_reg.core.shell import command_line
 from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.data.memo import remember_for
 from lightning_reg.recipe.recipe import Recipe, described, is_object, load_recipe
@@ -27,13 +28,13 @@ from lightning_reg.runs.request import anchored
 from lightning_reg.runs.tracking import Tracker
 from lightning_reg.studies.binding import bind, with_first_paths
 from lightning_reg.studies.criterion import MODES, Criterion
+from lightning_reg.studies.devices import Devices
 from lightning_reg.studies.experiment import Experiment, OwnExperiment, RecipeExperiment
 from lightning_reg.studies.trial import Scores, Trial, quiet, run_trial
 
 RecipeLike = str | Path | Mapping[str, Any] | Recipe
 
 _MANIFEST = "study.json"
-_MOST_PROCESSES = 8  # each holds torch and the data
 
 
 @dataclass
@@ -95,17 +96,21 @@ class Study:
         elif not isinstance(recipe, Recipe):
             recipe = load_recipe(recipe)
         self.kind, self.recipe = kind, anchored(recipe)
-        self._out = out or recipe.get("out") or recipe.get("resume")
+        self._job = Job([kind, self.recipe.name, described(self.recipe.settings)])
+        self._out = out or recipe.get("out") or recipe.get("resume") or self._job.earlier_folder(None)
         self.experiment: Experiment = RecipeExperiment() if module is None else OwnExperiment(module, data)
-        self._gpus = torch.cuda.device_count() if recipe.get("trainer.accelerator") != "cpu" else 0
-        self.jobs = jobs or self._gpus or min(_MOST_PROCESSES, joblib.cpu_count())
+        self._devices = Devices(recipe, jobs)
+        self.jobs = self._devices.jobs
         self._id = uuid.uuid4().hex
         self.failures: list[str] = []
+        self._used: set[str] = set()  # devices
         self._notes: dict[str, None] = {}
 
     def __enter__(self) -> "Study":
         self._held = ExitStack()
+        self._held.enter_context(requeued_on_signal(self._how_to_go_on))
         self._held.enter_context(stopped_by_signals(self._how_to_go_on))
+        self._held.enter_context(self._devices.in_use())
         self._held.callback(remember_for, None)
         remember_for(self._id)
         return self
@@ -117,7 +122,11 @@ class Study:
         return {name: value for name, value in vars(self).items() if name != "_held"}
 
     def _how_to_go_on(self) -> str:
-        return f"Continue by running the same study with out={self.folder}" if hasattr(self, "folder") else ""
+        return (
+            f"Continue by running the same study with {command_line(f'out={self.folder}')}"
+            if hasattr(self, "folder")
+            else ""
+        )
 
     def open(
         self, examples: Sequence[Recipe], criterion: Criterion | None = None, test: bool = False, shared: bool = False
@@ -146,6 +155,8 @@ class Study:
         write_json(self.folder / _MANIFEST, (manifest if continues else {}) | {"study": self.kind, "data": self._data})
         write_text(self.folder / "recipe.yaml", self.recipe.as_yaml())
         (self.folder / "trials").mkdir(exist_ok=True)
+        self._job.mark(self.folder)
+        self._held.enter_context(self._job.working_in(self.folder))
 
     def _lock(self, folder: Path, shared: bool) -> None:
         self._held.enter_context(locked(folder / f"{LOCK_FILE}-{socket.gethostname()}", folder))
@@ -168,11 +179,12 @@ class Study:
         identity = json.dumps([settings, trial.test, trial.keep_outputs], sort_keys=True, default=str)
         return self.folder / "trials" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
 
-    def run_here(self, trial: Trial, slot: int = 0) -> Scores:
+    def run_here(self, trial: Trial) -> Scores:
         file = self.file_of(trial)
         if file.exists():
             return read_json(file)
-        return run_trial(self.experiment, trial, file, self._id, slot % self._gpus if self._gpus else None)
+        with self._devices.free_gpu() as gpu:
+            return run_trial(self.experiment, trial, file, self._id, gpu)
 
     def run(self, trials: Sequence[Trial]) -> list[Scores]:
         """Return each trial's scores, in order. Trials with the same settings run once."""
@@ -182,13 +194,13 @@ class Study:
         self.failures += [f"{t.name} {s['failure']}" for t, s in zip(trials, results, strict=True) if "failure" in s]
         return results
 
-    def side_by_side(self, function: Callable[[Any, int], Any], items: Sequence[Any]) -> list[Any]:
+    def side_by_side(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         if not items:
             return []
         # The same threads even for a lone trial, so that a result does not depend on what ran beside it.
         threads = max(1, joblib.cpu_count() // self.jobs)
         with joblib.parallel_config("loky", inner_max_num_threads=threads, initializer=start_worker):
-            calls = (joblib.delayed(_called_in)(Path.cwd(), function, item, slot) for slot, item in enumerate(items))
+            calls = (joblib.delayed(_called_in)(Path.cwd(), function, item) for item in items)
             results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)
             with closing(results):  # which ends the workers, if a signal comes
                 return list(progress_bar(iterable=results, total=len(items), unit="trial", leave=False))
@@ -198,16 +210,23 @@ class Study:
         from lightning_reg.report.pages import write_page
 
         result.notes += self._notes
+        if self._used:
+            result.notes.append(f"The trials ran on {', '.join(sorted(self._used))}.")
         result.notes += [f"Left out: {failure}" for failure in dict.fromkeys(self.failures)]
-        write_rows(
+        table = write_rows(
             self.folder / "results.csv",
             [{k: v for k, v in run.items() if k not in ("format_version", MODES)} for run in runs],
         )
+        if table.name != "results.csv":
+            result.notes.append(f"results.csv is open in another program, so the results are in {table.name}.")
         columns = list(dict.fromkeys(name for row in result.rows for name in row))
         values = {"result": result, "columns": columns, "figure": figure, "recipe": self.recipe.as_yaml()}
         write_page(self.folder / "report.html", "study.html", title=f"{self.recipe.name}: {title}", **values)
         return result
 
     def require_results(self, results: Iterable[Scores]) -> None:
+        """Raise if all failed, and note where the others ran."""
+        results = list(results)
+        self._used |= {scores["device"] for scores in results if "device" in scores}
         if all("failure" in scores for scores in results):
             raise RunError(f"No trial gave a result. The first: {self.failures[0]}")

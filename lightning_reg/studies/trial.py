@@ -60,7 +60,8 @@ def run_trial(experiment: Experiment, trial: Trial, file: Path, study_id: str, d
         loggers = list(tracker.start(trial.recipe, folder, trial.name)) if tracker else []
         scores: Scores = {"failure": "interrupted"}
         try:
-            fitted = experiment.fit(trial.recipe, Harness(device, trial.test, trial.callbacks, loggers))  # type: ignore[arg-type]
+            harness = Harness(device, trial.test, trial.callbacks, loggers, file.with_suffix(""))  # type: ignore[arg-type]
+            fitted = experiment.fit(trial.recipe, harness)
             scores = fitted.scores
             if scores.get("diverged") or not all(math.isfinite(v) for v in scores.values() if isinstance(v, float)):
                 scores = {"failure": "diverged"}

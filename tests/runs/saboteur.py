@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import resource
 import signal
+import subprocess
+import time
 from typing import ClassVar
 
 import lightning as L
@@ -20,6 +22,27 @@ class Witness(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self._y = batch[1].flatten().tolist()
+
+
+class Scheduler(L.Callback):
+    """Sends SIGNAL=NAME@HOOK@STEP to one process and its workers, as SLURM would at any moment."""
+
+    def _send(self, hook, trainer):
+        name, _, moment = os.environ.get("SIGNAL", "").partition("@")
+        if moment == f"{hook}@{trainer.global_step}" and trainer.global_rank == trainer.world_size - 1:
+            del os.environ["SIGNAL"]
+            receivers = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+            subprocess.run(["sh", "-c", f"kill -{name} {' '.join(map(str, receivers))}"], check=True)
+            time.sleep(0.3)  # for a worker to die
+
+    def on_before_backward(self, trainer, *more):
+        self._send("step", trainer)
+
+    def on_validation_batch_start(self, trainer, *more):
+        self._send("validation", trainer)
+
+    def on_train_end(self, trainer, *more):
+        self._send("end", trainer)
 
 
 class Saboteur(L.Callback):

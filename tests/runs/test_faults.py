@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_reg.cli import main
-from tests.commands import COMMAND, SMALL, environment, image_folder, run
+from tests.commands import COMMAND, SMALL, environment, image_folder, outcome, run
 from tests.toys import assert_same
 
 IMAGE = (
@@ -23,11 +23,6 @@ IMAGE = (
 @pytest.fixture(autouse=True)
 def _photos():
     image_folder("photos")
-
-
-def outcome(folder="run"):
-    last, best = (torch.load(Path(folder, name), weights_only=True) for name in ("last.ckpt", "best.ckpt"))
-    return dict(best["state_dict"]), last["lightning_reg"]["live_weights"]
 
 
 @pytest.fixture(scope="module")

@@ -71,6 +71,7 @@ class ImageStore:
         if source.repeatable and image_bytes * len(self._rows) <= budget:
             self.held_bytes = float(image_bytes * len(self._rows))
             self._held = self._hold()
+            del self._source  # or it would be sent to workers too
 
     @property
     def streams(self) -> bool:

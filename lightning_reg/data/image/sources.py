@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.core.files import LOCK_FILE, one_at_a_time
 from lightning_reg.data.copies import MOST_BYTES_DECODED, group_copies
 from lightning_reg.data.digests import of_array
 from lightning_reg.data.folders import Files
@@ -138,9 +140,10 @@ def named_set(name: Name, root: str | Path | None, download: bool) -> dict[str, 
     if folder.name == getattr(kind, "base_folder", kind.__name__):
         folder = folder.parent
     try:
-        parts = {
-            split: kind(folder, split == "train", download=download and root is None) for split in ("train", "test")
-        }
+        fetches = download and root is None
+        with one_at_a_time(folder / f".{name}{LOCK_FILE}") if fetches else nullcontext():
+            test = kind(folder, False, download=fetches)  # which fetches both splits
+        parts = {"train": kind(folder, True), "test": test}
     except (RuntimeError, OSError) as error:
         if root is not None:
             return None
