@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 import sysconfig
@@ -14,7 +15,8 @@ import nox
 
 ROOT = Path(__file__).parent.resolve()
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "tests", "package"]
+nox.options.sessions = ["lint", "tests", "simulated_gpu", "package"]
+PYTEST = ("-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8")
 
 
 def python(session: nox.Session, *arguments: str, **environment: str) -> None:
@@ -36,9 +38,24 @@ def tests(session: nox.Session) -> None:
     if session.posargs:
         python(session, "-m", "pytest", "-q", *session.posargs)
         return
-    pytest = ("-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8", "--dist=loadfile")
+    pytest = (*PYTEST, "--dist=loadfile")
     python(session, *pytest, "tests/callbacks", "tests/zoo", LIGHTNING_REG_PACKAGE="pytorch_lightning")
     python(session, *pytest)
+
+
+@nox.session
+def simulated_gpu(session: nox.Session) -> None:
+    """The CUDA tests on a simulated device, if LIGHTNING_REG_SIMULATOR names the folder of one."""
+    if not (folder := os.environ.get("LIGHTNING_REG_SIMULATOR")):
+        session.skip("LIGHTNING_REG_SIMULATOR is not set")
+    python(session, *PYTEST, "-p", "fake_cuda_plugin", "-m", "cuda", *session.posargs, PYTHONPATH=folder)
+
+
+@nox.session
+def portable(session: nox.Session) -> None:
+    """The tests for macOS and Windows. The others need Linux's signals, limits or loopback device."""
+    files = ["augment", "optim", "test_devices.py", "test_notebook.py", "test_systems.py"]
+    python(session, *PYTEST, "--dist=loadfile", *(f"tests/{name}" for name in files))
 
 
 @nox.session

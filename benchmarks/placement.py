@@ -76,6 +76,7 @@ if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--only", default="", help="a part of the rows' names")
+    parser.set_defaults(device="cuda")
     options = parser.parse_args()
     print(markdown_table(["", *PLACES], []), flush=True)
     for name, case in CASES.items():

@@ -14,7 +14,9 @@ from tests.commands import run
 from tests.runs.test_prediction import KINDS
 from tests.toys import CALLBACKS, Toy, assert_same, fit, make_callback, net, save_all, val_loss
 
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+APPLES = pytest.param("mps", marks=pytest.mark.skipif(not torch.mps.is_available(), reason="needs Apple silicon"))
+every_device = pytest.mark.parametrize("device", DEVICES)
 
 
 class DuringSteps(L.Callback):
@@ -106,7 +108,7 @@ def test_a_run_resumes(device, precision):
     assert_same(resumed, unbroken, rtol=0, atol=1e-4)
 
 
-@every_device
+@pytest.mark.parametrize("device", [*DEVICES, APPLES])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_data_trains_and_predicts_as_the_cpu_does(device, kind):
     make, suffix, settings = KINDS[kind]

@@ -5,9 +5,7 @@ import shlex
 import sys
 
 _PLAIN_ON_WINDOWS = re.compile(r"[\w\\/:.=+-]+")
-# One of the two shells would expand these inside double quotes, or end the quotes at them.
-_EXPANDED_ON_WINDOWS = re.compile(r'[$`%"“”„]')
-_SINGLE_QUOTES = re.compile(r"['‘’‚‛]")
+_SPECIAL_IN_POWERSHELL = re.compile(r'[$`"“”„]')  # inside double quotes
 
 
 def command_line(*words: object) -> str:
@@ -18,9 +16,7 @@ def command_line(*words: object) -> str:
 
 
 def _for_windows(word: str) -> str:
+    """Double quotes suit PowerShell and cmd. Where the two differ, this follows PowerShell."""
     if _PLAIN_ON_WINDOWS.fullmatch(word):
         return word
-    if _EXPANDED_ON_WINDOWS.search(word):  # no form suits both shells, and PowerShell is the usual one
-        return "'" + _SINGLE_QUOTES.sub(r"\g<0>\g<0>", word) + "'"
-    trailing_backslashes = len(word) - len(word.rstrip("\\"))  # which would escape the closing quote
-    return '"' + word + "\\" * trailing_backslashes + '"'
+    return '"' + _SPECIAL_IN_POWERSHELL.sub(r"`\g<0>", word) + '"'

@@ -80,6 +80,14 @@ def test_under_fsdp2_the_averages_are_sharded_and_what_was_scored_is_delivered(r
     assert max(first["held"], first["best held"]) < 0.65 * sum(map(torch.numel, first["weights"].values()))
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("name", toys.CALLBACKS)
+def test_a_logger_in_the_first_process_alone_changes_nothing(ranks, name, strategy):
+    one, two = (ranks[0][f"{name}, {strategy}, {loggers}"] for loggers in ("one logger", "two loggers"))
+    toys.assert_same(one["weights"], two["weights"])
+    assert one["rows"] == two["rows"] != []
+
+
 def test_an_unsynced_metric_gives_one_decision(ranks):
     first, second = (rank["unsynced"] for rank in ranks)
     assert first["best"] == second["best"] == {"score": 1.5, "epoch": 2, "step": 6, "source": "live"}
@@ -131,6 +139,7 @@ def test_devices_is_all_that_a_recipe_needs(launch, settings):
     (run,) = Path("runs").iterdir()
     summary = json.loads((run / "summary.json").read_text())
     assert done.stdout.count("Test accuracy") == 1
-    assert summary["weights"] == "EMA"
+    assert (summary["weights"], summary["processes"]) == ("EMA", 2)
+    assert f"in 2 processes, the first on cpu, with {summary['batch_size']} samples" in done.stdout
     chosen = next(row for row in RunFolder(run).history() if row["step"] == summary["best_step"])
     assert summary["val_loss"] == pytest.approx(chosen["val_loss"], abs=1e-5)

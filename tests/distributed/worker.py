@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
 
@@ -63,6 +64,35 @@ def fsdp2(sharded_checkpoints=False):
     return ModelParallelStrategy(2, 1, save_distributed_checkpoint=sharded_checkpoints)
 
 
+class Noting(Logger):
+    name = version = "noting"
+
+    def __init__(self):
+        self.rows = []
+
+    def log_metrics(self, metrics, step):
+        self.rows.append(dict(metrics))
+
+    def log_hyperparams(self, *arguments):
+        pass
+
+
+def with_loggers(name, strategy, on_ranks):
+    """A run gives only its first process a logger."""
+    logger = Noting()
+    module, _ = toys.fit(
+        [toys.make_callback(name)],
+        make=partial(classifier, True),
+        data=partial(table, 10),
+        devices=2,
+        strategy=fsdp2() if strategy == "fsdp2" else strategy,
+        logger=logger if torch.distributed.get_rank() in on_ranks else False,
+        log_every_n_steps=1,
+        max_epochs=2,
+    )
+    return {"weights": whole_weights(module), "rows": logger.rows}
+
+
 def scenarios():
     two = {"devices": 2, "strategy": "ddp"}
     for name in toys.CALLBACKS:
@@ -105,6 +135,11 @@ def scenarios():
             "best held": sum(map(torch.numel, best.best_weights().values())),
         },
     )
+
+    for strategy in ("ddp", "fsdp2"):
+        for name in toys.CALLBACKS:
+            yield f"{name}, {strategy}, one logger", with_loggers(name, strategy, on_ranks={0})
+            yield f"{name}, {strategy}, two loggers", with_loggers(name, strategy, on_ranks={0, 1})
 
     class Unsynced(toys.Toy):
         def validation_step(self, batch, batch_idx):

@@ -17,6 +17,7 @@ from lightning_reg.augment.base import as_size
 from lightning_reg.augment.normalize import Deviation, Mean
 from lightning_reg.core.arguments import NonNegative, PositiveCount, checked
 from lightning_reg.core.errors import ArgumentError
+from lightning_reg.data import workers
 from lightning_reg.data.base import DataModule, Source, flattened, given_splits
 from lightning_reg.data.folders import scan_class_folders
 from lightning_reg.data.image import sources
@@ -208,10 +209,12 @@ class ImageDataModule(DataModule[ImageEncoder]):
         )
 
     def _streams(self, split: str) -> bool:
+        if any(store.streams for (name, _), store in self._stores.items() if name == split):
+            return True
+        # On a CPU the net needs the cores. Spawning takes seconds, and a script that is written for it.
         on_accelerator = self.trainer is not None and self.trainer.strategy.root_device.type != "cpu"
         by_image = self._own_crop_size or any(isinstance(step, PerImage) for step in self._steps)
-        streamed = any(store.streams for (name, _), store in self._stores.items() if name == split)
-        return streamed or bool(split == "train" and by_image and on_accelerator)
+        return bool(split == "train" and by_image and on_accelerator and not workers.are_spawned())
 
 
 def _open(
