@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class Harness:
 
     def trainer_arguments(self, package: Any = lightning.pytorch, plugins: Any = None) -> dict[str, Any]:
         """A trial is one process, whatever a cluster says about the job, and reads no checkpoint of another."""
-        environments = package.plugins.environments
+        environments = import_module(f"{package.__name__}.plugins.environments")
         plugins = plugins if isinstance(plugins, list) else [plugins] if plugins else []
         plugins = [plugin for plugin in plugins if not isinstance(plugin, environments.ClusterEnvironment)]
         return {
