@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -38,6 +39,9 @@ def tests(session: nox.Session) -> None:
     if session.posargs:
         python(session, "-m", "pytest", "-q", *session.posargs)
         return
+    if shutil.which("nvidia-smi"):
+        python(session, *PYTEST, "-m", "cuda")
+    session.env["CUDA_VISIBLE_DEVICES"] = ""  # the others compare bit for bit, which holds on a CPU
     pytest = (*PYTEST, "--dist=loadfile")
     python(session, *pytest, "tests/callbacks", "tests/zoo", LIGHTNING_REG_PACKAGE="pytorch_lightning")
     python(session, *pytest)
@@ -71,7 +75,9 @@ def package(session: nox.Session) -> None:
             # The dependencies are borrowed. A path added this way does not bring the editable install along.
             Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
             with session.chdir(home):
-                session.run(str(Path(paths["scripts"], "lightning-reg")), "run", "digits", "out=run", external=True)
+                session.run(
+                    shutil.which("lightning-reg", path=paths["scripts"]), "run", "digits", "out=run", external=True
+                )
             if (accuracy := json.loads((home / "run/summary.json").read_text())["test_acc"]) < 0.98:
                 session.error(f"digits reached only {accuracy:.2%}")
 

@@ -87,7 +87,7 @@ def test_the_stop_button_ends_the_run_and_not_the_kernel(kernel):
         "    def on_train_epoch_start(self, trainer, module):\n"
         "        if trainer.current_epoch == 1 and not trainer.ckpt_path:\n"
         "            print('waiting', flush=True)\n"
-        "            time.sleep(300)\n"
+        "            [time.sleep(0.1) for _ in range(3000)]\n"
     )
     settings = [*TABLE, "trainer.max_epochs=3", "regularize.wait.class_path=button.Wait", "out=run"]
     said = cell(

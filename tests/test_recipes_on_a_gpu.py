@@ -11,6 +11,7 @@ from lightning_reg.diagnostics.capacity import spectral_bound
 from lightning_reg.recipe import entries
 from lightning_reg.recipe.build import build
 from lightning_reg.recipe.recipe import bundled_recipes, load_recipe
+from tests import toys
 from tests.commands import SMALL, image_folder, on_small_data, run, with_entry
 from tests.probe import Probe
 
@@ -49,6 +50,38 @@ def test_no_regulariser_makes_a_step_wait(entry):
 )
 def test_the_other_bundled_nets_run(name, more, key):
     assert run(name, *on_small_data(name)[1], *ON_A_GPU, *more)[key]
+
+
+def test_our_image_transforms_run_on_the_host_and_yours_on_the_gpu():
+    class Ours(reg.augment.RandAugment):
+        def __call__(self, images):
+            seen.append(images.device.type)
+            return super().__call__(images)
+
+    photos, seen = image_folder("photos"), []
+    for transform in (Ours(), [Ours(), lambda images: images]):
+        data = reg.ImageDataModule(photos, transform=transform)
+        toys.trainer(accelerator="cuda", devices=1, max_steps=1).fit(reg.LitClassifier("small_net", 3), data)
+    assert seen == ["cpu", "cuda"]
+
+
+@pytest.mark.parametrize(
+    ("transform", "shape"),
+    [
+        (reg.augment.PitchShift(p=0.5), (9, 3000)),
+        (reg.augment.TimeStretch(p=0.5), (9, 3000)),
+        (reg.augment.SpecAugment(time_warp=4), (9, 20, 50)),
+        (reg.augment.RandomEqualizer(), (9, 20, 50)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_audio_transforms_give_what_the_cpu_gives(transform, shape):
+    x, lengths = torch.randn(shape), torch.linspace(shape[-1] / 2, shape[-1], shape[0]).long()
+    results = []
+    for device in ("cuda", "cpu"):
+        torch.manual_seed(0)
+        results.append(transform(x.to(device), lengths))
+    torch.testing.assert_close(*results, atol=5e-3, rtol=0, check_device=False)
 
 
 def test_diagnostics_take_what_is_on_a_gpu():

@@ -45,8 +45,7 @@ def held_open(monkeypatch):
 @pytest.mark.parametrize("names", [["metrics"], ["metrics", "metrics.newer"]])
 def test_metrics_that_are_open_in_a_spreadsheet_do_not_end_training(held_open, names, capsys):
     run(*TABLE, "trainer.max_epochs=1")
-    shutil.copy("run/metrics.csv", f"run/{names[-1]}.csv.copy")
-    Path(f"run/{names[-1]}.csv.copy").replace(f"run/{names[-1]}.csv")
+    Path(f"run/{names[-1]}.csv").touch()
     held_open |= {f"{name}.csv": 1000 for name in names}
     assert run("resume=run", "trainer.max_epochs=3")["epochs"] == 3
     assert f"{names[-1]}.newer.csv." in capsys.readouterr().out

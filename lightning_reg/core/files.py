@@ -60,16 +60,17 @@ def write_text(path: Path, text: str) -> None:
 
 def write_table(path: Path, text: str) -> Path:
     """Return the file that was written: one beside `path` while a spreadsheet has that open, and so locks it."""
-    newer = path.with_suffix(f".newer{path.suffix}")
     try:
         with replacing(path, patience=0) as file:
             file.write(text.encode(errors="backslashreplace"))
     except PermissionError:
         if not path.exists():
             raise
-        return write_table(newer, text)
-    with suppress(OSError):
-        newer.unlink()
+        return write_table(path.with_suffix(f".newer{path.suffix}"), text)
+    for outdated in path.parent.glob(f"{path.stem}.newer*{path.suffix}"):
+        if set(outdated.suffixes[:-1]) == {".newer"}:
+            with suppress(OSError):
+                outdated.unlink()
     return path
 
 

@@ -13,7 +13,7 @@ from annotated_types import Ge, Lt
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import Dataset
 
-from lightning_reg.augment import Compose
+from lightning_reg.augment import Compose, Transform
 from lightning_reg.core.arguments import AtLeastTwo, Count, Fraction, PositiveCount, Share, checked
 from lightning_reg.core.errors import ArgumentError, InputError
 from lightning_reg.core.formats import FORMAT_VERSION, check_version
@@ -311,6 +311,11 @@ def given_splits(train: Any, val: Any, test: Any) -> dict[str, Any]:
         ):
             raise ArgumentError(argument, "is the training data. Leave it out, and a split is held out for you.")
     return {split: source for split, source in (("train", train), ("val", val), ("test", test)) if source is not None}
+
+
+def are_all_ours(steps: Iterable[Any]) -> bool:
+    """Ours run as well on the host. Any other callable may have been written for a GPU."""
+    return all(isinstance(step, Transform) for step in steps)
 
 
 def flattened(transform: Any) -> Iterable[Any]:

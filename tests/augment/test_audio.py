@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_reg import augment
+from lightning_reg.augment import fourier
 from tests.commands import tone
 
 
@@ -95,3 +96,15 @@ def test_the_equalizer_adds_one_smooth_curve_to_each_clip():
     assert not curves[..., 3].any()
     assert curves[:, 0, 0].std() == pytest.approx(0.5, abs=0.03)
     torch.testing.assert_close(curves[:, 4, 0], (curves[:, 0, 0] + curves[:, 8, 0]) / 2)
+
+
+@pytest.mark.parametrize(("size", "samples"), [(512, 4000), (101, 777), (16, 5)])
+def test_the_fourier_transforms_are_torchs(size, samples):
+    waves, window, hop = torch.randn(3, samples), torch.hann_window(size), size // 4
+    spectra = fourier.short_time_spectra(waves, window, hop)
+    expected = torch.stft(waves, size, hop, window=window, pad_mode="constant", return_complex=True)
+    torch.testing.assert_close(spectra, expected.mT)
+    assert spectra.shape[1] == fourier.frame_count(samples, size, hop)
+    changed = spectra * torch.rand(spectra.shape)
+    expected = torch.istft(changed.mT, size, hop, window=window, length=samples)
+    torch.testing.assert_close(fourier.overlap_add(changed, window, hop, samples), expected)

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 from lightning_reg import augment as A
 from lightning_reg.augment import primitives
 from lightning_reg.core.arguments import ArgumentError
+from lightning_reg.functional import devices
 
 # Each of these takes one step, so that a difference in rounding cannot grow in a later one.
 SINGLE = [
@@ -118,6 +119,16 @@ def test_a_gpu_agrees_and_never_synchronises(transform, pictures, assert_levels_
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_levels_close(out.cpu(), run(transform, images), 1 if out.dtype == torch.uint8 else 1e-5, 2e-4)
+
+
+@pytest.mark.cuda
+@each(SINGLE)
+def test_a_transforms_draws_go_up_together(transform, pictures, monkeypatch):
+    on_gpu, uploads, send = pictures(60).cuda(), [], devices.to_device
+    run(transform, on_gpu)  # its constants stay there
+    monkeypatch.setattr(devices, "to_device", lambda *arguments: uploads.append(1) or send(*arguments))
+    run(transform, on_gpu)
+    assert len(uploads) == {A.Normalize: 0, A.AugMix: 4}.get(type(transform), 1)  # AugMix has three chains
 
 
 @each(ALL)

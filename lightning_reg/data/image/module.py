@@ -18,7 +18,7 @@ from lightning_reg.augment.normalize import Deviation, Mean
 from lightning_reg.core.arguments import NonNegative, PositiveCount, checked
 from lightning_reg.core.errors import ArgumentError
 from lightning_reg.data import workers
-from lightning_reg.data.base import DataModule, Source, flattened, given_splits
+from lightning_reg.data.base import DataModule, Source, are_all_ours, flattened, given_splits
 from lightning_reg.data.folders import scan_class_folders
 from lightning_reg.data.image import sources
 from lightning_reg.data.image.decode import SUFFIXES, Tones, read_values
@@ -204,8 +204,12 @@ class ImageDataModule(DataModule[ImageEncoder]):
         if on_host > in_floats:
             raise ArgumentError("transform", "albumentations and torchvision steps go before Normalize and mixing.")
         finish = Compose([encoder.normalize, *(step for step in steps[in_floats:] if not isinstance(step, Normalize))])
+        batched = steps[on_host:in_floats]
         return Stages(
-            Compose([load, *steps[:on_host]]), Compose(steps[on_host:in_floats]), _Finish(finish, self._channels_last)
+            Compose([load, *steps[:on_host]]),
+            Compose(batched),
+            _Finish(finish, self._channels_last),
+            on_cuda=not are_all_ours(batched),
         )
 
     def _streams(self, split: str) -> bool:

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from lightning_reg.augment import Compose
 from lightning_reg.core.arguments import checked
 from lightning_reg.core.errors import ArgumentError
-from lightning_reg.data.base import DataModule, given_splits
+from lightning_reg.data.base import DataModule, are_all_ours, given_splits
 from lightning_reg.data.loader import Stages
 from lightning_reg.data.memo import remembered
 from lightning_reg.data.paths import UTF_8, Opening
@@ -99,7 +99,9 @@ class TabularDataModule(DataModule[TabularEncoder]):
             raise ArgumentError("transform", "the table has no continuous column to add noise to. Remove the noise.")
         codes = self.encoder.codes(self._source.categorical, len(self.index.targets))
         rows = _Rows(self.encoder, self._source.continuous, codes, Compose(steps["rows"]))
-        return Stages(rows.load, rows.augment, Compose(steps["mix"])) if split == "train" else Stages(rows.load)
+        if split != "train":
+            return Stages(rows.load)
+        return Stages(rows.load, rows.augment, Compose(steps["mix"]), on_cuda=not are_all_ours(steps["rows"]))
 
     def findings(self, module: Any) -> dict[str, Any]:
         found = super().findings(module) | {"task_reason": self._source.reason}
