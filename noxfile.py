@@ -74,10 +74,9 @@ def package(session: nox.Session) -> None:
             python(session, "-m", "pip", "--python", str(home), "install", "-q", "--no-deps", source)
             # The dependencies are borrowed. A path added this way does not bring the editable install along.
             Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+            command = shutil.which("lightning-reg", path=paths["scripts"])
             with session.chdir(home):
-                session.run(
-                    shutil.which("lightning-reg", path=paths["scripts"]), "run", "digits", "out=run", external=True
-                )
+                session.run(command, "run", "digits", "out=run", external=True)
             if (accuracy := json.loads((home / "run/summary.json").read_text())["test_acc"]) < 0.98:
                 session.error(f"digits reached only {accuracy:.2%}")
 
