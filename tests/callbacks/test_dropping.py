@@ -290,6 +290,13 @@ HUGGING_FACE = {
 }
 
 
+@pytest.fixture
+def _no_draw_for_layerdrop(monkeypatch):
+    """In training mode, transformers 5.0 draws a number for LayerDrop even at a rate of 0, and so shifts the masks."""
+    rand = torch.rand
+    monkeypatch.setattr(torch, "rand", lambda *size, **more: torch.ones(()) if size == ([],) else rand(*size, **more))
+
+
 def fit_hugging_face(callbacks, kind, rate, training):
     class Encoding(L.LightningModule):
         def __init__(self):
@@ -311,6 +318,7 @@ def fit_hugging_face(callbacks, kind, rate, training):
     return fit(callbacks, make=Encoding, data=lambda: (torch.utils.data.DataLoader(ids, 8),), max_epochs=2)[0]
 
 
+@pytest.mark.usefixtures("_no_draw_for_layerdrop")
 @pytest.mark.parametrize("kind", HUGGING_FACE)
 @pytest.mark.parametrize("training", [True, False])
 def test_dropout_on_a_hugging_face_net_is_what_its_configuration_would_give(kind, training):
@@ -342,6 +350,7 @@ def test_dropout_in_evaluation_mode_does_not_start_a_speech_nets_own_masking():
     assert module.net.feature_projection.projection.weight.grad is not None
 
 
+@pytest.mark.usefixtures("_no_draw_for_layerdrop")
 @pytest.mark.parametrize("kind", HUGGING_FACE)
 def test_hugging_faces_layers_are_found_and_dropped_also_in_evaluation_mode(kind):
     dropped = [fit_hugging_face([reg.StochasticDepth(0.5)], kind, 0.0, training) for training in (True, False)]

@@ -41,7 +41,8 @@ def models():
 
 
 def on_meta(name, **options):
-    with torch.device("meta"):
+    # In timm 1.0.22 a RegNet computes its widths with tensors, which have no values there.
+    with torch.device("cpu" if name.startswith("regnet") else "meta"):
         return timm.create_model(name, num_classes=3, drop_path_rate=0.5, **options)
 
 
