@@ -82,6 +82,8 @@ def lowest(session: nox.Session) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = project["dependencies"] + [line for lines in project["optional-dependencies"].values() for line in lines]
     pins = [f"{bound[1]}=={bound[2]}" for line in wanted if (bound := re.match(r"([\w-]+)>=([\w.]+)", line))]
+    # `lightning` brings along any version of its other name.
+    pins += [f"pytorch-{pin}" for pin in pins if pin.startswith("lightning==")]
     session.install("-e", ".[dev]", *pins)
     session.run("pytest", "-q", *session.posargs or ["-n", "auto", "--dist=loadfile"])
 

@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 
+import lightning
 import pytest
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_reg as reg
+from lightning_reg.engine.loading import plain_data_only
 
 # `nox` runs the callbacks' suites under each of Lightning's two names.
 L = import_module(os.environ.get("LIGHTNING_REG_PACKAGE", "lightning.pytorch"))
@@ -95,7 +97,8 @@ def fit(callbacks=(), make=Toy, data=loaders, seed=0, ckpt_path=None, **options)
     if is_ours and L.__name__ != "lightning.pytorch":
         pytest.skip("our modules and DataModules are written for lightning.pytorch")
     fitted = trainer(callbacks, **options)
-    fitted.fit(module, *data if isinstance(data, tuple) else [data], ckpt_path=ckpt_path, weights_only=True)
+    with plain_data_only():
+        fitted.fit(module, *data if isinstance(data, tuple) else [data], ckpt_path=ckpt_path)
     return module, fitted
 
 
@@ -149,7 +152,7 @@ _ARGUMENTS = {
 }
 
 
-CALLBACKS = [n for n in reg.__all__ if n[0].isupper() and issubclass(getattr(reg, n), L.Callback)]
+CALLBACKS = [n for n in reg.__all__ if n[0].isupper() and issubclass(getattr(reg, n), lightning.Callback)]
 CALLBACKS.remove("Regularizer")
 CALLBACKS.remove("ProgressiveResizing")  # the toy has no images
 

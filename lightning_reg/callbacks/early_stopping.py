@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason as Reason
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torchmetrics import Metric
@@ -23,7 +22,7 @@ from lightning_reg.core.metric_names import (
 )
 from lightning_reg.core.regularizer import Change
 from lightning_reg.engine import internals
-from lightning_reg.engine.packages import LightningsEarlyStopping, classes
+from lightning_reg.engine.packages import LightningsEarlyStopping, Reason, classes, has_stopped
 from lightning_reg.engine.regularizer import Regularizer
 from lightning_reg.engine.run_state import callbacks_of, declared_modes, is_dev_run, warn
 from lightning_reg.nn.weights import Weights
@@ -266,7 +265,7 @@ class EarlyStopping(Regularizer, LightningsEarlyStopping):
             self._clear_stop()
             if earlier != Reason.NOT_STOPPED:  # `min_epochs` held the stop back, and the score has recovered
                 stoppers = callbacks_of(trainer, classes("callbacks.EarlyStopping"))
-                trainer.should_stop = any(c.stopping_reason.name != "NOT_STOPPED" for c in stoppers)
+                trainer.should_stop = any(map(has_stopped, stoppers))
         if message and self.verbose:
             self._log_info(trainer, message, self.log_rank_zero_only)
 

@@ -23,6 +23,7 @@ from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.loader import BatchLoader, Stages
 from lightning_reg.data.notes import taking_notes
 from lightning_reg.data.splits import Index, Rows, make_splits
+from lightning_reg.engine.loading import LoadsPlainData
 
 Source = str | Path | Dataset
 Seed = Annotated[int, Ge(0), Lt(2**32)]
@@ -31,7 +32,7 @@ Seed = Annotated[int, Ge(0), Lt(2**32)]
 E = TypeVar("E", bound=Encoder)
 
 
-class DataModule(LightningDataModule, Generic[E]):
+class DataModule(LoadsPlainData, LightningDataModule, Generic[E]):
     """The arguments that every DataModule takes.
 
     Args:

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_reg.core.errors import InputError
 from lightning_reg.core.regularizer import Hooks
-from lightning_reg.engine.packages import classes
+from lightning_reg.engine.packages import averagers, classes
 from lightning_reg.engine.run_state import callbacks_of, is_dev_run, total_steps, warn
 from lightning_reg.optim.step_size import decay_per_step
 
@@ -27,7 +27,7 @@ def check_company(trainer: Trainer, regularizers: Sequence[Hooks]) -> None:
     ours = next((type(r).__name__ for r in regularizers if r.touches_weights), None)
     if ours is None:
         return
-    if theirs := callbacks_of(trainer, classes("callbacks.WeightAveraging", "callbacks.StochasticWeightAveraging")):
+    if theirs := callbacks_of(trainer, averagers()):
         raise InputError(
             f"Lightning's {type(theirs[0]).__name__} swaps weights behind the back of lightning_reg's {ours}. "
             "Use lightning_reg.EMA or lightning_reg.SWA in its place."

@@ -1,15 +1,18 @@
-"""Every private name of Lightning's that the library reaches for. They are why its minor version is pinned."""
+"""Every private name of Lightning's that the library reaches for. They are why its version has a cap."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_reg.engine.packages import package_of
 from lightning_reg.nn.overrides import Overrides
+
+class_only_method: Any = _restricted_classmethod  # a classmethod that refuses to be called on an instance
 
 
 def trainer_of(pl_module: Any) -> Any:
@@ -110,6 +113,11 @@ def cluster_environment(trainer: Any) -> Any:
 def set_root_folder(trainer: Any, folder: Path) -> None:
     """Under SLURM, Lightning silently continues from any `hpc_ckpt_*.ckpt` there. It is the working folder at first."""
     trainer._default_root_dir = str(folder)
+
+
+def set_hyperparameter_logging(pl_module: Any, enabled: bool) -> None:
+    """As the Trainer's `enable_autolog_hparams`, which 2.5 lacks."""
+    pl_module._log_hyperparams = enabled
 
 
 def weights_only_checkpoint(trainer: Any) -> dict[str, Any]:

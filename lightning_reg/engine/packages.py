@@ -1,12 +1,13 @@
 """Lightning under both of its names. `pytorch_lightning` is a second copy, whose classes are others."""
 
 import sys
+from enum import Enum
 from operator import attrgetter
 from types import ModuleType
 from typing import Any, Self
 
 import lightning.pytorch
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from torch import Tensor
 
 _OTHER_NAME = "pytorch_lightning"
 
@@ -17,10 +18,19 @@ def package_of(thing: Any) -> ModuleType:
     return sys.modules[_OTHER_NAME] if _OTHER_NAME in roots and "lightning" not in roots else lightning.pytorch
 
 
+def _in_use() -> list[ModuleType]:
+    return list(filter(None, (lightning.pytorch, sys.modules.get(_OTHER_NAME))))
+
+
 def classes(*paths: str) -> tuple[Any, ...]:
     """Return classes such as "callbacks.ModelCheckpoint" from each package in use, for `isinstance`."""
-    packages = filter(None, (lightning.pytorch, sys.modules.get(_OTHER_NAME)))
-    return tuple(attrgetter(path)(package) for package in packages for path in paths)
+    return tuple(attrgetter(path)(package) for package in _in_use() for path in paths)
+
+
+def averagers() -> tuple[Any, ...]:
+    """Return Lightning's callbacks that average weights. 2.5 has only one of them."""
+    modules, names = [package.callbacks for package in _in_use()], ("WeightAveraging", "StochasticWeightAveraging")
+    return tuple(getattr(module, name) for module in modules for name in names if hasattr(module, name))
 
 
 class Callback(lightning.pytorch.Callback):
@@ -31,14 +41,34 @@ class Callback(lightning.pytorch.Callback):
         return super().__new__(cls)
 
 
-class LightningsEarlyStopping(lightning.pytorch.callbacks.EarlyStopping):
-    """What the Trainers of both packages take for their `EarlyStopping`."""
+class Reason(Enum):
+    """Lightning's `EarlyStoppingReason`, which 2.5 lacks. Checkpoints hold the numbers."""
 
-    _reasons: Any = EarlyStoppingReason
+    NOT_STOPPED = 0
+    STOPPING_THRESHOLD = 1
+    DIVERGENCE_THRESHOLD = 2
+    PATIENCE_EXHAUSTED = 3
+    NON_FINITE_METRIC = 4
+
+
+def _reasons_of(package: ModuleType) -> Any:
+    return getattr(package.callbacks.early_stopping, "EarlyStoppingReason", Reason)
+
+
+def has_stopped(stopper: Any) -> bool:
+    if hasattr(stopper, "stopping_reason"):
+        return stopper.stopping_reason.name != "NOT_STOPPED"
+    return stopper.stopped_epoch > 0  # all that the `EarlyStopping` of 2.5 tells
+
+
+class LightningsEarlyStopping(lightning.pytorch.callbacks.EarlyStopping):
+    """What the Trainers of both packages take for their `EarlyStopping`. It tells why it stopped, on 2.5 too."""
+
+    _reasons = _reasons_of(lightning.pytorch)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._reasons = package_of(trainer).callbacks.early_stopping.EarlyStoppingReason
+        self._reasons = _reasons_of(package_of(trainer))
 
     @property
     def stopping_reason(self) -> Any:
@@ -47,7 +77,31 @@ class LightningsEarlyStopping(lightning.pytorch.callbacks.EarlyStopping):
 
     @stopping_reason.setter
     def stopping_reason(self, reason: Any) -> None:
-        self.reason = EarlyStoppingReason[reason.name]
+        self.reason = Reason[reason.name]
+
+    def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
+        stop, message = super()._evaluate_stopping_criteria(current)
+        if stop:
+            self.reason = self._reason_to_stop(current)
+        return stop, message
+
+    def _reason_to_stop(self, score: Tensor) -> Reason:
+        if self.check_finite and not score.isfinite():
+            return Reason.NON_FINITE_METRIC
+        if self.stopping_threshold is not None and self.monitor_op(score, self.stopping_threshold):
+            return Reason.STOPPING_THRESHOLD
+        if self.divergence_threshold is not None and self.monitor_op(-score, -self.divergence_threshold):
+            return Reason.DIVERGENCE_THRESHOLD
+        return Reason.PATIENCE_EXHAUSTED
+
+    def state_dict(self) -> dict[str, Any]:
+        why = {"stopping_reason": self.reason.value, "stopping_reason_message": self.stopping_reason_message}
+        return super().state_dict() | why
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.reason = Reason(state_dict.get("stopping_reason", Reason.NOT_STOPPED))
+        self.stopping_reason_message = state_dict.get("stopping_reason_message")
 
 
 def join_other_package() -> None:

@@ -19,6 +19,7 @@ from lightning_reg.core.regularizer import Hooks
 from lightning_reg.core.strength import Tried
 from lightning_reg.core.task import Task, TaskModule
 from lightning_reg.engine import internals
+from lightning_reg.engine.loading import LoadsPlainData
 from lightning_reg.engine.run_state import callbacks_of, scheduled_step
 from lightning_reg.functional.schedules import warmup_cosine
 from lightning_reg.models.create import create_model
@@ -33,7 +34,7 @@ from lightning_reg.optim.groups import Groups
 from lightning_reg.tasks.labels import reach
 
 
-class LitModule(TaskModule, LightningModule):
+class LitModule(TaskModule, LoadsPlainData, LightningModule):
     """A net, a task and an optimizer. These are the arguments that every one of our modules takes.
 
     Args:

@@ -16,6 +16,7 @@ from lightning_reg.callbacks.resuming.exact_resume import ExactResume
 from lightning_reg.core.arguments import check_argument, check_names, parameters_of
 from lightning_reg.core.errors import ArgumentError, InputError, first_line, suggest
 from lightning_reg.data.base import DataModule, Seed
+from lightning_reg.engine.internals import set_hyperparameter_logging
 from lightning_reg.models.create import BUNDLED, HUGGING_FACE
 from lightning_reg.modules.base import LitModule
 from lightning_reg.modules.by_task import MODULES
@@ -58,6 +59,8 @@ class Parts:
 
     def trainer(self, callbacks: list[Callback], **fixed: Any) -> Trainer:
         trainer = build_trainer(self.recipe, self.data, [*self.callbacks, *callbacks], **fixed)
+        # A tracker is given the recipe, whose `model` these would replace.
+        set_hyperparameter_logging(self.module, bool(self.recipe.get("trainer.enable_autolog_hparams")))
         self.short_runs.plan_for(planned_epochs(trainer, self.data))
         return trainer
 

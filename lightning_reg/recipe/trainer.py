@@ -76,7 +76,7 @@ def _checked(name: str, value: Any) -> Any:
 
 def build_trainer(recipe: Recipe, data: DataModule[Any], callbacks: list[Callback], **fixed: Any) -> Trainer:
     """Return a Trainer with no logger. `fixed` wins over the recipe."""
-    defaults = {"num_sanity_val_steps": 0, "enable_model_summary": False, "enable_autolog_hparams": False}
+    defaults = {"num_sanity_val_steps": 0, "enable_model_summary": False}
     settings: dict[str, Any] = defaults | trainer_settings(recipe) | fixed
     sharded = settings.get("strategy") == "fsdp2"
     try:

@@ -15,6 +15,7 @@ from lightning_reg.core.cluster import Job, Preempted, in_job, preempt
 from lightning_reg.core.folder import RunFolder, write_rows
 from lightning_reg.engine.internals import epoch_is_complete, weights_only_checkpoint
 from lightning_reg.engine.keeper import Keeper
+from lightning_reg.engine.loading import plain_data_only
 from lightning_reg.engine.run_state import callbacks_of
 
 _NOT_IN_HISTORY = ("train_loss_step",)
@@ -122,6 +123,9 @@ class RunRecorder(History):
         super().on_fit_start(trainer, pl_module)
         if self.job and trainer.is_global_zero:  # not sooner: the others look for an earlier attempt's mark too
             self.job.mark(self.folder.path)
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        trainer.strategy.load_checkpoint = plain_data_only()(trainer.strategy.load_checkpoint)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at, self._save_seconds, self._is_training = time.perf_counter(), 0.0, True

@@ -75,7 +75,7 @@ def _run(request: Request, recorder: RunRecorder, held: ExitStack) -> Result | N
     if not trainer.is_global_zero:
         recorder.folder = RunFolder(Path())
         set_root_folder(trainer, Path(os.devnull))
-        trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(parts.module, parts.data, ckpt_path=checkpoint)
         _leave_process_group()
         return None
     with recipe.blame("data"):
@@ -119,7 +119,7 @@ def _fit(trainer: Trainer, parts: Parts, folder: RunFolder, checkpoint: Path | N
         processes = f"Training in {trainer.world_size} processes. If one fails, all stop."
         print(processes, _how_to_go_on(folder), file=sys.stderr)
     try:
-        trainer.fit(parts.module, parts.data, ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(parts.module, parts.data, ckpt_path=checkpoint)
     except SIGTERMException:
         raise RunError(f"Stopped. {_how_to_go_on(folder)}", 128 + signal.SIGTERM) from None
     except SystemExit:  # how Lightning ends on Ctrl-C

@@ -125,7 +125,8 @@ def test_stops_where_lightnings_own_does(losses, arguments, options):
         _, fitted = fit(
             [stopper], make=scripted(losses), max_epochs=6, limit_train_batches=2 + 2 * bool(options), **options
         )
-        outcomes.append((fitted.global_step, stopper.stopped_epoch, stopper.stopping_reason, float(stopper.best_score)))
+        reason = stopper.stopping_reason if hasattr(L.callbacks.early_stopping, "EarlyStoppingReason") else "not in 2.5"
+        outcomes.append((fitted.global_step, stopper.stopped_epoch, reason, float(stopper.best_score)))
     assert outcomes[0] == outcomes[1]
 
 

@@ -110,10 +110,12 @@ def test_swa_is_evaluated_ahead_of_ema_in_any_order(order):
     assert both.val_losses[:2] == fit([reg.EMA(0.8)])[0].val_losses[:2]
 
 
-@pytest.mark.parametrize("theirs", [L.callbacks.EMAWeightAveraging, lambda: L.callbacks.StochasticWeightAveraging(0.1)])
-def test_lightnings_averagers_are_refused(theirs):
+@pytest.mark.parametrize(("name", "arguments"), [("EMAWeightAveraging", []), ("StochasticWeightAveraging", [0.1])])
+def test_lightnings_averagers_are_refused(name, arguments):
+    if not hasattr(L.callbacks, name):
+        pytest.skip("new in Lightning 2.6")
     with pytest.raises(reg.InputError, match=r"Lightning's .*Averaging swaps weights"):
-        fit([theirs(), reg.EarlyStopping()])
+        fit([getattr(L.callbacks, name)(*arguments), reg.EarlyStopping()])
 
 
 def test_a_strategy_that_hides_the_weights_is_refused_by_name():
