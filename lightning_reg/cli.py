@@ -14,6 +14,7 @@ from lightning_reg.core.folder import RunFolder
 from lightning_reg.core.process import print_any_script, start_quickly
 from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.recipe.recipe import bundled_recipes, copy_recipe
+from lightning_reg.recipe.sweeps import as_override
 
 _NOT_FOR_WRITING = ("command", "action", "run", "model", "device", "input", "out")
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -34,16 +35,17 @@ def _run(arguments: argparse.Namespace) -> None:
     request = resolve_request(arguments.recipe, arguments.overrides)  # ahead of torch, so that it fails at once
     _prepare()
     from lightning_reg.report import wording
-    from lightning_reg.runs.run import run_request
+    from lightning_reg.runs.run import Result, run_request
 
-    if result := run_request(request):
+    def announce(result: Result) -> None:
         split, figures = wording.headline(result.summary)
         print(f"{split} {', '.join(f'{label} {value}' for label, value in figures.items())}.")
         print(*wording.sentences(result.summary), sep="\n")
         metrics = RunFolder(result.folder).latest_metrics().name
-        print(f"Files are in {result.folder}: best.ckpt, report.html, summary.json, {metrics}.")
-        if result.wandb:
-            print(f"W&B: {result.wandb}")
+        print(f"Files are in {result.folder}: best.ckpt, report.html, summary.json, {metrics}.", flush=True)
+
+    if (result := run_request(request, announce)) and result.wandb:
+        print(f"W&B: {result.wandb}")
 
 
 def _study(arguments: argparse.Namespace) -> None:
@@ -166,7 +168,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         if argv and not argv[0].startswith("-"):
             raise InputError(f"There is no command {argv[0]!r}. {suggest(argv[0], commands)}")
         parser.parse_args(argv or ["--help"])
-    arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
+    words = [as_override(word) for word in argv[1:]] if argv[0] == "run" else argv[1:]  # `run` has no options
+    arguments = commands[argv[0]].parse_intermixed_args(words)
     # A word with "=" is an override, wherever it stands: `run resume=DIR`, `cp digits seed=1`.
     for name in {"run": ["recipe"], "cp": ["destination"]}.get(argv[0], ()):
         if "=" in (word := vars(arguments)[name] or "") and not Path(word).is_file():

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -46,10 +46,11 @@ def run(recipe: str | Path | None, overrides: Iterable[str] = ()) -> Result | No
     return run_request(resolve_request(recipe, overrides))
 
 
-def run_request(request: Request) -> Result | None:
+def run_request(request: Request, announce: Callable[[Result], None] = lambda result: None) -> Result | None:
+    """`announce` gets the result as soon as it is there, before W&B is waited for."""
     recorder = RunRecorder()
     with requeued_on_signal(lambda: _how_to_go_on(getattr(recorder, "folder", None))), ExitStack() as held:
-        return _run(request, recorder, held)
+        return _run(request, recorder, held, announce)
     return None
 
 
@@ -67,9 +68,9 @@ def _prepare(request: Request, recorder: RunRecorder) -> tuple[Parts, Trainer, i
     return parts, trainer, last["global_step"]
 
 
-def _run(request: Request, recorder: RunRecorder, held: ExitStack) -> Result | None:
+def _run(request: Request, recorder: RunRecorder, held: ExitStack, announce: Callable[[Result], None]) -> Result | None:
     recipe, recorder.job = request.recipe, request.job
-    tracker = Tracker.of(recipe)
+    tracker = Tracker.for_run(recipe)
     parts, trainer, first_step = _prepare(request, recorder)
     checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
     if not trainer.is_global_zero:
@@ -80,7 +81,8 @@ def _run(request: Request, recorder: RunRecorder, held: ExitStack) -> Result | N
         return None
     with recipe.blame("data"):
         parts.data.setup()  # a damaged test file must not come to light only after training
-    recorder.folder = folder = request.resume or RunFolder(claim_folder(request.out, recipe.name))
+    out = tracker.place(request.out) if tracker else request.out
+    recorder.folder = folder = request.resume or RunFolder(claim_folder(out, recipe.name))
     held.enter_context(folder.locked())
     set_root_folder(trainer, folder.path)
     if request.job:
@@ -93,19 +95,21 @@ def _run(request: Request, recorder: RunRecorder, held: ExitStack) -> Result | N
             if request.job and not request.resume:
                 request.job.mark(folder.path)
             if tracker:
-                known_id = folder.manifest().get("wandb_id")
-                trainer.loggers = list(tracker.start(recipe, folder.path, folder.path.name, known_id))
-                folder.update_manifest(wandb_id=tracker.run and tracker.run.id)
+                trainer.loggers = list(tracker.start(recipe, folder.path, folder.manifest().get("wandb_id")))
+                folder.update_manifest(wandb_id=tracker.id)
             _fit(trainer, parts, folder, checkpoint, first_step)
         with stopped_by_signals(partial(_how_to_go_on, folder)):
-            return _conclude(parts, trainer, folder, tracker)
+            result, pictures = _conclude(parts, trainer, folder)
+            announce(result)
+            result.wandb = tracker.finish(result.summary, pictures, folder.best) if tracker else None
+            return result
     except OSError as error:
         if not folder.manifest_path.exists():
             folder.discard_if_unused()
         raise RunError(f"{system_fault(error)} {_how_to_go_on(folder)}".strip()) from None
     finally:
         if tracker:
-            tracker.close(exit_code=1)
+            tracker.abandon()
 
 
 def _how_to_go_on(folder: RunFolder | None) -> str:
@@ -146,7 +150,7 @@ def _leave_process_group() -> None:
         torch.distributed.destroy_process_group()
 
 
-def _conclude(parts: Parts, trainer: Trainer, folder: RunFolder, tracker: Tracker | None) -> Result:
+def _conclude(parts: Parts, trainer: Trainer, folder: RunFolder) -> tuple[Result, dict[str, Any]]:
     outcome = folder.manifest()["outcome"]
     if outcome["diverged"] and not outcome["chosen_by"]:
         kept = " The checkpoints hold the last finite weights." if folder.last.exists() else ""
@@ -170,4 +174,4 @@ def _conclude(parts: Parts, trainer: Trainer, folder: RunFolder, tracker: Tracke
     if evaluation.outputs is not None and evaluation.targets is not None:
         answers = module.task.pictures(evaluation.outputs, evaluation.targets, parts.data.classes)
     pictures = write_run_report(folder, parts, summary, answers, shown)
-    return Result(folder.path, summary, tracker.finish(summary, pictures, folder.best) if tracker else None)
+    return Result(folder.path, summary), pictures

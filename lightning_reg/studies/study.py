@@ -25,7 +25,7 @@ from lightning_reg.core.signals import stopped_by_signals
 from lightning_reg.data.memo import remember_for
 from lightning_reg.recipe.recipe import Recipe, described, is_object, load_recipe
 from lightning_reg.runs.request import anchored
-from lightning_reg.runs.tracking import Tracker
+from lightning_reg.runs.tracking import Tracker, study_notes
 from lightning_reg.studies.binding import bind, with_first_paths
 from lightning_reg.studies.criterion import MODES, Criterion
 from lightning_reg.studies.devices import Devices
@@ -222,6 +222,7 @@ class Study:
         columns = list(dict.fromkeys(name for row in result.rows for name in row))
         values = {"result": result, "columns": columns, "figure": figure, "recipe": self.recipe.as_yaml()}
         write_page(self.folder / "report.html", "study.html", title=f"{self.recipe.name}: {title}", **values)
+        result.notes += study_notes(self.folder)  # not on the page, which would go on saying it after the upload
         return result
 
     def require_results(self, results: Iterable[Scores]) -> None:

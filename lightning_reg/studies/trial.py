@@ -57,7 +57,7 @@ def run_trial(experiment: Experiment, trial: Trial, file: Path, study_id: str, d
     folder = file.parent.parent
     with quiet():
         tracker = Tracker.of(trial.recipe.merged({"wandb": {"name": None}}), group=folder.name)
-        loggers = list(tracker.start(trial.recipe, folder, trial.name)) if tracker else []
+        loggers = list(tracker.start_trial(trial.recipe, folder, trial.name, study_id)) if tracker else []
         scores: Scores = {"failure": "interrupted"}
         try:
             harness = Harness(device, trial.test, trial.callbacks, loggers, file.with_suffix(""))  # type: ignore[arg-type]

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lightning_reg.recipe.recipe import load_recipe
+from lightning_reg import cli
+from lightning_reg.recipe.recipe import load_recipe, parse_override
 from tests.commands import SMALL, image_folder, python, run
 
 IMAGE = ("image", "data.path=photos", *SMALL, "wandb.project=demo")
@@ -59,7 +60,7 @@ def test_a_run_records_its_recipe_metrics_pictures_checkpoint_and_delivered_figu
     assert len(losses) == 3
     assert found["summary"]["val_loss"] == pytest.approx(max(losses)) != losses[-1]
     assert found["summary"]["test_acc"] == summary["test_acc"]
-    assert found["artifacts"] == ["best.ckpt"]
+    assert found["artifacts"] == ["best.ckpt"] * 2  # by its full path, and from inside the folder
     pictures = {path.name.split("_")[0] for path in Path("run/wandb").glob("offline-*/files/media/images/*.png")}
     assert pictures == {"augmented", "curves", "confusion", "reliability", "strengths"}
 
@@ -104,3 +105,21 @@ def test_trouble_in_wandb_never_ends_training(monkeypatch, capsys):
 def test_without_the_setting_wandb_is_not_started():
     run(*IMAGE[:-1])
     assert not list(Path().rglob("wandb"))
+
+
+@pytest.mark.parametrize(
+    "value", [None, True, 1e-05, -1, "adamw", "my photos/é", [1, None, "it's"], {"ema": None, "crop": {"on": False}}]
+)
+def test_an_agents_argument_gives_the_value_that_was_swept(value):
+    (override,) = cli._parse(["run", "digits", f"--some.key={value}"]).overrides
+    assert parse_override(override) == {"some": {"key": value}}
+
+
+def test_options_stay_options_and_mistakes_are_named(capsys):
+    assert cli._parse(["ablate", "digits", "--seeds=2"]).seeds == 2
+    for words in (["ablate", "digits", "--sedes=3"], ["run", "digits", "--sedes", "3"]):
+        with pytest.raises(SystemExit):
+            cli.main(words)
+        assert "unrecognized arguments: --sedes" in capsys.readouterr().err
+    assert cli.main(["run", "digits", "--sede=3"]) == 2
+    assert "Did you mean 'seed'" in capsys.readouterr().err
