@@ -224,7 +224,7 @@ class Tracker:
         _configure(run, settings, {} if run.resumed else dict(run.config))
         run.define_metric(_STEP)
         run.define_metric("*", step_metric=_STEP)
-        for row in self._history.rows(start=run.step if run.resumed else 0):
+        for row in self._history.rows(start=client.next_step(run)):
             run.log(row)
         part = Path(run.dir).parent
         for mark in list(part.parent.glob(f"offline-run-*-{run.id}*/{_REPLACEABLE}")):

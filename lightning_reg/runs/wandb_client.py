@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ def has_key() -> bool:
 
 
 def open_run(run_id: str, **options: Any) -> Any:
-    """Start a run, which leaves `wandb.run` alone and raises `TimeoutError` from a `finish` that the server holds up."""
+    """Start a run that leaves `wandb.run` alone. Its `finish` raises `TimeoutError` if the server holds it up."""
     import wandb
 
     settings = wandb.Settings(
@@ -54,7 +54,7 @@ def open_run(run_id: str, **options: Any) -> Any:
         finish_timeout_raises=True,
     )
     try:
-        with _without(() if run_id == agents_run_id() else ("sweep_id", "sweep_param_path")):
+        with nullcontext() if run_id == agents_run_id() else _outside_the_sweep():
             return wandb.init(id=run_id, reinit="create_new", settings=settings, **options)
     except (wandb.Error, TimeoutError, KeyboardInterrupt):
         # The client would keep the id for itself, and go on trying to connect when the process exits.
@@ -63,19 +63,26 @@ def open_run(run_id: str, **options: Any) -> Any:
 
 
 @contextmanager
-def _without(names: tuple[str, ...]) -> Iterator[None]:
-    """While the process's settings name a sweep, the client ignores the id and project that it is given."""
+def _outside_the_sweep() -> Iterator[None]:
+    """While the process knows of a sweep, the client gives every run its id, project and parameters."""
     import wandb
 
-    settings = wandb.setup().settings
-    earlier = {name: getattr(settings, name) for name in names}
-    for name in names:
-        setattr(settings, name, None)
+    session = wandb.setup()
+    settings = session.settings
+    earlier = settings.sweep_id, settings.sweep_param_path, session._sweep_config
+    settings.sweep_id = settings.sweep_param_path = session._sweep_config = None
     try:
         yield
     finally:
-        for name, value in earlier.items():
-            setattr(settings, name, value)
+        settings.sweep_id, settings.sweep_param_path, session._sweep_config = earlier
+
+
+def next_step(run: Any) -> int:
+    """How many rows the server has already."""
+    if not run.resumed:
+        return 0
+    run.log({}, commit=False)  # until a row is begun, the client says 0
+    return run.step
 
 
 def _patience() -> float:

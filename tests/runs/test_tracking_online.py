@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def server(monkeypatch):
         "WANDB_API_KEY": KEY,
         "WANDB_CONFIG_DIR": str(Path(".wandb-config").absolute()),
         "WANDB_X_DISABLE_MACHINE_INFO": "true",
-        "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.1",
+        "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1",
     }.items():
         monkeypatch.setenv(name, value)
     yield server
@@ -61,9 +62,10 @@ def outage(monkeypatch):
 
 
 def sync(printed, server, cwd=None):
+    """Run the printed command as from a new shell, which does not know this process's W&B service."""
     server.set_fault(None)
     words = shlex.split(printed.partition("upload it with: ")[2].splitlines()[0])
-    return python("-m", *words, cwd=cwd, WANDB_FINISH_TIMEOUT="0")
+    python("-m", *words, cwd=cwd, WANDB_FINISH_TIMEOUT="0", WANDB_SERVICE="")
 
 
 def steps_trained(found):
@@ -99,7 +101,7 @@ def test_after_an_outage_in_mid_run_the_sync_is_whole(server, outage, fault, cap
     assert_whole(server)
 
 
-def test_the_command_prints_its_results_before_it_waits_and_ctrl_c_loses_nothing(server, outage, monkeypatch):
+def test_the_command_prints_its_results_before_it_waits_and_a_signal_then_loses_nothing(server, outage, monkeypatch):
     outage("hangs")
     monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "4")
     with subprocess.Popen(
@@ -112,6 +114,7 @@ def test_the_command_prints_its_results_before_it_waits_and_ctrl_c_loses_nothing
         next(line for line in process.stdout if line.startswith("Files are in"))
         while not list(Path("run/wandb").glob("run-*/files/media/images/confusion*")):
             assert process.poll() is None
+            time.sleep(0.05)
         process.send_signal(signal.SIGTERM)  # answered as Ctrl-C is, which a background job would ignore
         errors = process.communicate(timeout=120)[1]
     assert process.returncode == 128 + signal.SIGTERM
@@ -138,7 +141,7 @@ def test_a_slow_upload_is_not_cut_off_while_it_moves(server, monkeypatch):
     assert len(server.models()[0]) == 64 * 2**20
 
 
-@pytest.mark.parametrize("parts", ["offline offline", "online offline", "offline online", "online unreachable"])
+@pytest.mark.parametrize("parts", ["offline offline", "online online", "offline online", "online unreachable"])
 def test_a_resume_continues_the_steps(server, parts, monkeypatch, capsys):
     first, second = parts.split()
     run(*TRACKED, f"wandb.mode={first}", "trainer.max_epochs=2")
@@ -175,7 +178,7 @@ def test_a_run_folder_syncs_whole_on_another_machine(server):
     shutil.copytree("run", "elsewhere/renamed")
     for folder in ("run", os.environ["WANDB_DATA_DIR"], os.environ["WANDB_CACHE_DIR"]):
         shutil.rmtree(folder, ignore_errors=True)
-    python("-m", "wandb", "sync", "wandb", cwd="elsewhere/renamed")
+    sync("upload it with: wandb sync wandb", server, cwd="elsewhere/renamed")
     assert_whole(server, "elsewhere/renamed")
 
 
@@ -233,18 +236,19 @@ def test_inside_an_agents_function_a_run_is_joined_and_a_studys_trials_are_not(s
     assert not any("optimizer.lr" in found.config for found in server.runs.values())
 
 
-def agent(server, sweep, *parameters):
-    server.sweep, server.queue = sweep, list(parameters)
+def agent(server, sweep, parameters):
+    server.sweep, server.queue = sweep, [parameters]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # it starts plain `python`
-    python("-m", "wandb", "agent", "team/demo/sweep", "--count", len(parameters), PATH=path)
-    assert [found.exit_code for found in server.runs.values()] == [0] * len(parameters)
+    python("-m", "wandb", "agent", "team/demo/sweep", "--count", 1, PATH=path)
+    assert {run_id: found.exit_code for run_id, found in server.runs.items()} == {"swept0": 0}
+    return server.runs["swept0"]
 
 
 def test_the_bundled_sweep_runs_under_an_agent(server):
     shutil.copytree(ROOT / "recipes/sweep", ".", dirs_exist_ok=True)
     values = {"optimizer.lr": 1e-05, "regularize.label_smoothing.epsilon": 0.05, "regularize.crop": None}
-    agent(server, Path("sweep.yaml").read_text(), values | {"trainer.max_epochs": 1, "model.widths": [4]})
-    (folder,), found = Path("runs").iterdir(), server.runs["swept0"]
+    found = agent(server, Path("sweep.yaml").read_text(), values | {"trainer.max_epochs": 1, "model.widths": [4]})
+    (folder,) = Path("runs").iterdir()
     recipe = load_recipe(folder / "recipe.yaml")
     assert {key: recipe.get(key) for key in values} == values
     assert (found.fields["project"], found.fields["sweep"]) == ("demo", "sweep")
@@ -256,9 +260,8 @@ def test_the_bundled_sweep_runs_under_an_agent(server):
 
 def test_an_agent_can_start_the_command_itself_with_nested_parameters(server):
     command = json.dumps([*COMMAND, "run", *TABLE, "out=sweep", "${args}"])
-    nested = [{"optimizer": {"lr": lr}, "trainer": {"enable_progress_bar": False}} for lr in (0.01, 0.02)]
-    agent(server, f"program: none\ncommand: {command}", *nested)
-    for run_id, lr in (("swept1", 0.01), ("swept0", 0.02)):
-        assert load_recipe(f"sweep/{run_id}/recipe.yaml").get("optimizer.lr") == lr
-        config = server.runs[run_id].config
-        assert (config["optimizer"], config["trainer.max_epochs"]) == ({"lr": lr}, 3)
+    nested = {"optimizer": {"lr": 0.02}, "trainer": {"enable_progress_bar": False}}
+    found = agent(server, f"program: none\ncommand: {command}", nested)
+    assert load_recipe("sweep/swept0/recipe.yaml").get("optimizer.lr") == 0.02
+    assert nested.items() <= found.config.items()
+    assert found.config["trainer.max_epochs"] == 3

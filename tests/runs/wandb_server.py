@@ -143,7 +143,6 @@ class Server:
             case "Heartbeat":
                 commands = [] if json.loads(given["runState"]) or not self.queue else [self._next_in_sweep()]
                 return {"agentHeartbeat": {"agent": {"id": "1"}, "commands": json.dumps(commands)}}
-        print("UNKNOWN", " ".join(query.split())[:150])
         return {"project": None}
 
     def _resumed(self, run_id):
