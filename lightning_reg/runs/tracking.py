@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import uuid
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -33,10 +34,7 @@ def _survived(doing: str, failures: set[str]) -> Iterator[None]:
         yield
     except Exception as error:
         if doing not in failures:
-            cause = first_line(error)
-            print(
-                f"W&B failed while {doing} ({cause}). The run goes on, and its folder has everything.", file=sys.stderr
-            )
+            print(f"W&B failed while {doing} ({first_line(error)}). The run's folder has everything.", file=sys.stderr)
         failures.add(doing)
 
 
@@ -68,7 +66,8 @@ class _Logger(WandbLogger):
     @rank_zero_only
     def log_hyperparams(self, params: Any) -> None:
         with _survived("logging", self._failures):  # the recipe and a sweep keep their keys
-            super().log_hyperparams({k: v for k, v in dict(params).items() if k not in self.experiment.config})
+            given = vars(params) if isinstance(params, Namespace) else params
+            super().log_hyperparams({k: v for k, v in given.items() if k not in self.experiment.config})
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -239,22 +238,24 @@ class Tracker:
             return None
         self._results = summary, checkpoint if self._sends_files else None
         with _survived("saving the results", self._failures):
-            if pictures and self._sends_files:
-                self.run.log(self._history.add_pictures(pictures))
-            self._save_results(self.run)
+            self._save_results(self.run, self._history.add_pictures(pictures) if pictures and self._sends_files else {})
         return self._close()
 
-    def _save_results(self, run: Any) -> None:
+    def _save_results(self, run: Any, pictures: dict[str, Any]) -> None:
         if self._results is None:
             return
         summary, checkpoint = self._results
         # W&B would show each figure's last value, which is not that of the delivered weights.
         run.summary.update(dict(summary))
-        if checkpoint is not None and run.offline:
+        if checkpoint is None:  # and no pictures either
+            return
+        if run.offline:
+            if pictures:
+                run.log(pictures)
             client.record_model(run, checkpoint, summary)
-        elif checkpoint is not None:
+        else:
             self._failures.add("uploading")  # in case Ctrl-C ends the wait
-            self._upload = client.upload_model(run, checkpoint, summary)
+            self._upload = client.upload(run, pictures, checkpoint, summary)
             self._failures.remove("uploading")
 
     def abandon(self) -> None:
@@ -273,7 +274,7 @@ class Tracker:
         run, exit_code = self.run, 1 if self._results is None else 0
         if self._joined is not None:
             if self._upload and not self._upload.done():
-                return f"{run.url} (left open, and still uploading best.ckpt)"
+                return f"{run.url} (left open; best.ckpt has not been uploaded so far)"
             self._check_upload()
             return f"{run.url or 'the offline run'} (left open)"
         config = dict(run.config)
@@ -289,7 +290,7 @@ class Tracker:
                 run = client.open_run(run.id, mode="offline", **self._options)
                 try:
                     self._catch_up(run, config)
-                    self._save_results(run)
+                    self._save_results(run, {})  # the pictures came with the history
                 finally:
                     run.finish(exit_code)
             place = _how_to_upload(Path(run.dir).parent) if run.offline else run.url

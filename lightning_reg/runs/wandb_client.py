@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -105,26 +106,33 @@ def in_background(function: Callable[[], Any]) -> Future[Any]:
 
 def record_model(run: Any, checkpoint: Path, metadata: Mapping[str, Any]) -> None:
     """Put the checkpoint in an offline run's folder, where the client would put it in the user's home."""
-    kept = Path(shutil.copy(checkpoint, Path(run.dir).parent))
-    # A sync opens the recorded path as it stands. The first holds until the folder moves, and the second whenever the
-    # sync is started inside the folder. The server makes one version of the two, since their contents are the same.
-    for path in (kept, kept.name):
+    # Always a copy, and never a path that could mean the user's file: some clients delete it when they sync.
+    kept = Path(shutil.copy(checkpoint, tempfile.mkdtemp(prefix="model-", dir=Path(run.dir).parent)))
+    # A sync opens the recorded path as it stands. The first holds until the run's folder moves, and the second whenever
+    # the sync is started in that folder. The server makes one version of the two, since their contents are the same.
+    for path in (kept, os.path.relpath(kept, run.settings.root_dir)):
         artifact = _model(run, kept, metadata)
         artifact.manifest.entries[kept.name].local_path = str(path)
         run.log_artifact(artifact, aliases=["best"])
 
 
-def upload_model(run: Any, checkpoint: Path, metadata: Mapping[str, Any]) -> Future[Any]:
+def upload(run: Any, pictures: Mapping[str, Any], checkpoint: Path, metadata: Mapping[str, Any]) -> Future[Any]:
     """Wait for the upload for as long as bytes go out. It may still be going on afterwards."""
     artifact = _model(run, checkpoint.absolute(), metadata)
-    upload = in_background(lambda: run.log_artifact(artifact, aliases=["best"]).wait())
+
+    def send() -> None:  # either call may wait for the server
+        if pictures:
+            run.log(dict(pictures))
+        run.log_artifact(artifact, aliases=["best"]).wait()
+
+    sending = in_background(send)
     most, moved_at = 0, time.monotonic()
-    while wait([upload], timeout=0.5).not_done and time.monotonic() - moved_at < (_patience() or math.inf):
+    while wait([sending], timeout=0.5).not_done and time.monotonic() - moved_at < (_patience() or math.inf):
         with suppress(TimeoutError):
             status = run._interface.deliver_poll_exit().wait_or(timeout=1).response.poll_exit_response
             if status.pusher_stats.uploaded_bytes > most:  # sending the same bytes again is no progress
                 most, moved_at = status.pusher_stats.uploaded_bytes, time.monotonic()
-    return upload
+    return sending
 
 
 def _model(run: Any, checkpoint: Path, metadata: Mapping[str, Any]) -> Any:

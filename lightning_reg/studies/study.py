@@ -122,11 +122,10 @@ class Study:
         return {name: value for name, value in vars(self).items() if name != "_held"}
 
     def _how_to_go_on(self) -> str:
-        return (
-            f"Continue by running the same study with {command_line(f'out={self.folder}')}"
-            if hasattr(self, "folder")
-            else ""
-        )
+        if not hasattr(self, "folder"):
+            return ""
+        advice = f"Continue by running the same study with {command_line(f'out={self.folder}')}"
+        return "\n".join([advice, *study_notes(self.folder)])
 
     def open(
         self, examples: Sequence[Recipe], criterion: Criterion | None = None, test: bool = False, shared: bool = False

@@ -112,7 +112,7 @@ def test_the_command_prints_its_results_before_it_waits_and_a_signal_then_loses_
         text=True,
     ) as process:
         next(line for line in process.stdout if line.startswith("Files are in"))
-        while not list(Path("run/wandb").glob("run-*/files/media/images/confusion*")):
+        while "confusion" not in Path("run/wandb/history/rows.jsonl").read_text():
             assert process.poll() is None
             time.sleep(0.05)
         process.send_signal(signal.SIGTERM)  # answered as Ctrl-C is, which a background job would ignore
@@ -198,6 +198,22 @@ def test_a_study_waits_for_a_dead_server_once(server, monkeypatch):
     assert "W&B" not in str(again)
 
 
+def test_a_study_that_is_stopped_says_how_to_upload(monkeypatch, capsys):
+    monkeypatch.setenv("FAULT", "SIGINT@2")
+    assert (
+        cli.main(["tune", *TRACKED, "wandb.mode=offline", "--over=regularize.weight_decay=0.1,0.2", "--jobs=1"]) == 130
+    )
+    assert "1 trial(s) recorded offline; upload it with: wandb sync" in capsys.readouterr().err
+
+
+def test_an_offline_run_of_the_users_keeps_each_model_that_it_is_given(server):
+    with wandb.init(project="demo", mode="offline"):
+        for seed in (1, 2):
+            reg.run(TABLE[0], [*TRACKED[1:], "trainer.max_epochs=1", f"seed={seed}", f"out={seed}"])
+    sync("upload it with: wandb sync wandb", server)
+    assert server.models() == [Path(folder, "best.ckpt").read_bytes() for folder in "12"]
+
+
 def test_a_run_of_the_users_is_joined_and_left_open(server, capsys):
     with wandb.init(project="theirs", config={"seed": 7, "note": "mine"}) as theirs:
         theirs.log({"own": 1})
@@ -254,7 +270,7 @@ def test_the_bundled_sweep_runs_under_an_agent(server):
     assert (found.fields["project"], found.fields["sweep"]) == ("demo", "sweep")
     assert found.summary["val_loss"] == json.loads((folder / "summary.json").read_text())["val_loss"]
     assert values.items() <= found.config.items()
-    assert "lr" not in found.config.get("optimizer", {})
+    assert not {"optimizer", "lr"} & found.config.keys()
     assert found.config["regularize"]["weight_decay"] == 0.1
 
 

@@ -106,7 +106,8 @@ class Server:
         given = given.get("input", given)
         match re.search(r"(?:query|mutation)\s*(\w*)", query)[1]:
             case "Viewer" | "GetViewer" | "GetDefaultEntity" | "":
-                return {"viewer": {"id": "1", "entity": "team", "username": "me", "flags": "{}"}}
+                viewer = {"id": "1", "entity": "team", "username": "me", "flags": "{}"}
+                return {"viewer": viewer, "serverInfo": {"cliVersionInfo": {"max_cli_version": "1.0"}}}
             case "UpsertBucket":
                 run = self.runs[given["name"]]
                 run.fields |= {key: value for key, value in given.items() if value is not None}
