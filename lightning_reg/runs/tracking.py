@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import uuid
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -62,12 +61,6 @@ class _Logger(WandbLogger):
     def __init__(self, run: Any, history: HistoryCopy, failures: set[str]) -> None:
         super().__init__(experiment=run)
         self._history, self._failures = history, failures
-
-    @rank_zero_only
-    def log_hyperparams(self, params: Any) -> None:
-        with _survived("logging", self._failures):  # the recipe and a sweep keep their keys
-            given = vars(params) if isinstance(params, Namespace) else params
-            super().log_hyperparams({k: v for k, v in given.items() if k not in self.experiment.config})
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -237,8 +230,10 @@ class Tracker:
         if self.run is None:
             return None
         self._results = summary, checkpoint if self._sends_files else None
+        self._failures.add("interrupted")  # which stays if Ctrl-C ends the wait
         with _survived("saving the results", self._failures):
             self._save_results(self.run, self._history.add_pictures(pictures) if pictures and self._sends_files else {})
+        self._failures.remove("interrupted")
         return self._close()
 
     def _save_results(self, run: Any, pictures: dict[str, Any]) -> None:
@@ -254,9 +249,7 @@ class Tracker:
                 run.log(pictures)
             client.record_model(run, checkpoint, summary)
         else:
-            self._failures.add("uploading")  # in case Ctrl-C ends the wait
             self._upload = client.upload(run, pictures, checkpoint, summary)
-            self._failures.remove("uploading")
 
     def abandon(self) -> None:
         """End the run, if an error or a signal has kept `finish` from it."""
