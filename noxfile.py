@@ -81,9 +81,9 @@ def package(session: nox.Session) -> None:
                 session.error(f"digits reached only {accuracy:.2%}")
 
 
-@nox.session(venv_backend="venv")
+@nox.session(venv_backend="venv", python="3.13")
 def lowest(session: nox.Session) -> None:
-    """The tests, in an environment of their own with each dependency at its lower bound."""
+    """The tests, in an environment of their own with Python and each dependency at its lower bound."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = project["dependencies"] + [line for lines in project["optional-dependencies"].values() for line in lines]
     pins = [f"{bound[1]}=={bound[2]}" for line in wanted if (bound := re.match(r"([\w-]+)>=([\w.]+)", line))]

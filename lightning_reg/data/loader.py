@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lightning_reg.core.errors import InputError
 from lightning_reg.core.strength import Levels
 from lightning_reg.data.splits import Rows
-from lightning_reg.data.workers import SharingArrays, naming_deaths, start_worker
+from lightning_reg.data.workers import SharingArrays, naming_deaths, start_method, start_worker
 from lightning_reg.engine import internals
 from lightning_reg.functional.devices import to_device
 
@@ -241,6 +241,7 @@ class BatchLoader:
                 sampler=self._tickets,
                 collate_fn=unchanged,
                 num_workers=self.num_workers,
+                multiprocessing_context=start_method(),
                 persistent_workers=True,
                 pin_memory=self._device.type == "cuda",
                 worker_init_fn=start_worker,

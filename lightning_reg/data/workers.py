@@ -22,9 +22,14 @@ _ALIGNMENT = 64
 _SECONDS_TO_DIE = 2
 
 
-def are_spawned() -> bool:
+def start_method() -> str:
+    """Python's default on Linux is a fork server, which like spawning needs a guarded script and picklable data."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return method == "spawn"
+    return "fork" if sys.platform == "linux" and method != "spawn" else method
+
+
+def are_spawned() -> bool:
+    return start_method() != "fork"
 
 
 def default_count(processes: int) -> int:

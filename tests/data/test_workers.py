@@ -1,7 +1,9 @@
 """The loader: its order, what reaches its workers, and what it says when one of them fails."""
 
 import os
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 import lightning_reg as reg
 from lightning_reg.data.loader import BatchLoader, Stages
+from tests.commands import image_folder, python
 
 
 def batches(load):
@@ -68,3 +71,15 @@ def test_a_changed_strength_reaches_the_workers_and_a_checkpoint():
     assert second.std() > 20 * first.std()
     resumed.load_state_dict(data.state_dict())
     assert resumed.transform.std == 50
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere workers are spawned")
+def test_workers_need_neither_a_guarded_script_nor_picklable_transforms():
+    Path("script.py").write_text(
+        "import lightning_reg as reg\n"
+        "data = reg.ImageDataModule('photos', transform=lambda images: images, cache_gb=0)\n"
+        "loader = data.train_dataloader()\n"
+        "print(loader.num_workers > 0, sum(len(y) for _, y in loader) == len(data.splits['train']))\n"
+    )
+    image_folder("photos")
+    assert python("script.py").stdout.split() == ["True", "True"]
