@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from annotated_types import Ge, Le
@@ -12,8 +12,6 @@ from torch import Tensor
 from lightning_reg.core.arguments import PositiveCount
 from lightning_reg.core.errors import ArgumentError
 from lightning_reg.core.strength import Strength
-
-T = TypeVar("T")
 
 # Lets torchvision's enums stand for their strings, without importing torchvision.
 EnumAsValue = BeforeValidator(lambda value: value.value if isinstance(value, enum.Enum) else value)
@@ -66,7 +64,7 @@ class Transform:
             )
 
 
-def per_channel(name: str, value: T | tuple[T, ...], channels: int) -> tuple[T, ...]:
+def per_channel[T](name: str, value: T | tuple[T, ...], channels: int) -> tuple[T, ...]:
     """Return one value for each channel, given one for all or one for each."""
     values = value if isinstance(value, tuple) else (value,)
     if len(values) not in (1, channels):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +17,6 @@ from lightning_reg.core.errors import ArgumentError
 from lightning_reg.core.strength import Strength
 from lightning_reg.functional.devices import upload
 from lightning_reg.functional.targets import soft_targets
-
-Inputs = TypeVar("Inputs", bound=Tensor | Sequence[Tensor])
-
 
 # Below this length most of the usual boxes would hold no pixel.
 _SHORT_AXIS = 8
@@ -155,7 +152,9 @@ class RandomMix(Transform):
         self.cutmix_alpha = cutmix_alpha
         self.p = p
 
-    def __call__(self, x: Inputs, y: Tensor, *, normalize: Normalize | None = None) -> tuple[Inputs, Tensor]:
+    def __call__[Inputs: Tensor | Sequence[Tensor]](
+        self, x: Inputs, y: Tensor, *, normalize: Normalize | None = None
+    ) -> tuple[Inputs, Tensor]:
         """Return the mixed inputs and N×K probabilities. Given `normalize`, apply it in the same pass."""
         inputs: Any = x if isinstance(x, list | tuple) else [x]
         scalings = [normalize.scaling(batch) if normalize else None for batch in inputs]

@@ -5,7 +5,7 @@ import inspect
 import re
 import reprlib
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from annotated_types import Ge, Gt, Le, Lt
 from pydantic import AllowInfNan, ConfigDict, TypeAdapter, ValidationError
@@ -23,9 +23,6 @@ Count = Annotated[int, Ge(0)]
 PositiveCount = Annotated[int, Ge(1)]
 AtLeastTwo = Annotated[int, Ge(2)]
 FEW = Tried("linear", (1, 2, 3, 4, 5, 6))  # to annotate a count that is small
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 @functools.cache
@@ -76,7 +73,7 @@ def check_names(target: Any, arguments: Collection[str], known: Collection[str] 
             raise ArgumentError(str(name), f"unknown setting. {suggest(str(name), known)}")
 
 
-def checked(function: Callable[P, R]) -> Callable[P, R]:
+def checked[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Check the arguments of each call against the annotations. For constructors, not for hot paths."""
     signature = inspect.signature(function)
 

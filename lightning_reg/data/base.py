@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import numpy as np
 from annotated_types import Ge, Lt
@@ -29,10 +29,7 @@ Source = str | Path | Dataset
 Seed = Annotated[int, Ge(0), Lt(2**32)]
 
 
-E = TypeVar("E", bound=Encoder)
-
-
-class DataModule(LoadsPlainData, LightningDataModule, Generic[E]):
+class DataModule[E: Encoder](LoadsPlainData, LightningDataModule):
     """The arguments that every DataModule takes.
 
     Args:

@@ -5,13 +5,11 @@ It is off unless a study turns it on: a DataModule that is made later must see t
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from lightning_reg.data.notes import note, taking_notes
-
-T = TypeVar("T")
 
 _MOST_RESULTS = 32  # enough for the splits of a few seeds or folds
 
@@ -27,7 +25,7 @@ def remember_for(study: Hashable | None) -> None:
     _study = study
 
 
-def remembered(function: Callable[..., T], *arguments: Any) -> T:
+def remembered[T](function: Callable[..., T], *arguments: Any) -> T:
     if _study is None:
         return function(*arguments)
     key = _key((function, *arguments))

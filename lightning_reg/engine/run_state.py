@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -14,10 +14,8 @@ from lightning_reg.core.metric_names import Mode, mode_from_name
 from lightning_reg.core.task import TaskModule
 from lightning_reg.engine import internals
 
-C = TypeVar("C")
 
-
-def callbacks_of(trainer: Any, kind: type[C] | tuple[type[C], ...]) -> list[C]:
+def callbacks_of[C](trainer: Any, kind: type[C] | tuple[type[C], ...]) -> list[C]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
 
 
