@@ -96,7 +96,7 @@ def lowest(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """The benchmarks, beside the peers: `nox -s bench -- [NAME ...] [--device cuda] [--cifar10 FOLDER]`."""
-    on_any_device = ["training", "augment", "ema", "stochastic_depth", "sweep"]
+    on_any_device = ["training", "augment", "ema", "stochastic_depth", "sweep", "placement"]
     parser = argparse.ArgumentParser("nox -s bench --")
     parser.add_argument("names", nargs="*", default=[*on_any_device, "diagnostics", "commands", "tables", "memory"])
     parser.add_argument("--device", default="cpu")

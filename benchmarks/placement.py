@@ -1,11 +1,15 @@
 """Where augmentation should run when a GPU trains: on the host, in workers, or on the GPU.
 
-Each cell is the milliseconds of a whole training step, as the median of turns. The data is in memory.
+On a GPU, each cell is the milliseconds of a whole training step, as the median of turns. The data is in memory.
+
+On a CPU it compares the time that the training process spends in augmenting a batch. For the GPU's path that is the
+time to issue its operations, which is measured on as many samples of a tiny size, and so errs low.
 """
 
 import statistics
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,9 +17,10 @@ from torch.utils.data import TensorDataset
 
 import lightning_reg as reg
 from benchmarks.harness import parser_for, silent_trainer
-from benchmarks.timing import markdown_table
+from benchmarks.timing import compare, markdown_table
 from benchmarks.training import Clock
 from lightning_reg import augment
+from lightning_reg.augment import primitives
 from lightning_reg.studies.trial import quiet
 
 CLASSES, STEPS = 10, 30
@@ -30,19 +35,20 @@ def placed(kind, on_cuda):
     return Placed
 
 
-def images(side, batch_size):
-    pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (STEPS * batch_size, side, side, 3), np.uint8))
-    steps = [augment.RandomCrop(side, padding=4), augment.RandomHorizontalFlip(), augment.RandAugment()]
-    return reg.ImageDataModule, pixels.permute(0, 3, 1, 2), {"transform": steps, "cache_gb": 8}
+def images(side, batch_size, steps=STEPS):
+    pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (steps * batch_size, side, side, 3), np.uint8))
+    chain = [augment.RandomCrop(side, padding=4), augment.RandomHorizontalFlip(), augment.RandAugment()]
+    return reg.ImageDataModule, pixels.permute(0, 3, 1, 2), {"transform": chain, "cache_gb": 8}
 
 
-def clips(seconds, batch_size):
-    steps = [augment.PitchShift(p=0.25), augment.TimeStretch(p=0.25), augment.AddNoise(p=0.5)]
-    steps += [augment.RandomEqualizer(), augment.SpecAugment(time_warp=5)]
-    waves = torch.randn(STEPS * batch_size, seconds * 16_000)
-    return reg.AudioDataModule, waves, {"transform": steps, "sample_rate": 16_000}
+def clips(seconds, batch_size, steps=STEPS):
+    chain = [augment.PitchShift(p=0.25), augment.TimeStretch(p=0.25), augment.AddNoise(p=0.5)]
+    chain += [augment.RandomEqualizer(), augment.SpecAugment(time_warp=5)]
+    waves = torch.randn(steps * batch_size, round(seconds * 16_000))
+    return reg.AudioDataModule, waves, {"transform": chain, "sample_rate": 16_000}
 
 
+TINY = {images: 3, clips: 0.05}
 CASES = {
     "32 px, batch 64, `small_net`": (partial(images, 32), 64, "small_net"),
     "32 px, batch 512, `small_net`": (partial(images, 32), 512, "small_net"),
@@ -54,31 +60,49 @@ CASES = {
 }
 
 
-def step_seconds(data, net, device):
+def step_seconds(data, net):
     module, clock = reg.LitClassifier(net, CLASSES, model_args=data.model_args), Clock()
     with quiet():
         callbacks = [reg.Mix(), reg.EMA(), clock]
-        silent_trainer(device, max_epochs=3, limit_val_batches=0, callbacks=callbacks).fit(module, data)
+        silent_trainer("cuda", max_epochs=3, limit_val_batches=0, callbacks=callbacks).fit(module, data)
     return clock.epoch_seconds / STEPS
 
 
-def measure(make, batch_size, net, options):
-    kind, inputs, settings = make(batch_size)
+def data_module(make, batch_size, on_cuda=False, workers=0, steps=STEPS):
+    kind, inputs, settings = make(batch_size, steps)
     train = TensorDataset(inputs, torch.arange(len(inputs)) % CLASSES)
     val = TensorDataset(inputs[:CLASSES].flip(-1), torch.arange(CLASSES))
-    settings |= {"val_path": val, "test_fraction": 0, "batch_size": batch_size}
-    places = {name: placed(kind, gpu)(train, num_workers=count, **settings) for name, (gpu, count) in PLACES.items()}
-    turns = [[step_seconds(data, net, options.device) for data in places.values()] for _ in range(options.turns)]
-    return [f"{1000 * statistics.median(column):.1f}" for column in zip(*turns, strict=True)]
+    settings |= {"val_path": val, "test_fraction": 0, "batch_size": batch_size, "num_workers": workers}
+    return placed(kind, on_cuda)(train, **settings)
+
+
+def whole_steps(make, batch_size, net, turns):
+    places = [data_module(make, batch_size, *place) for place in PLACES.values()]
+    seconds = [[step_seconds(data, net) for data in places] for _ in range(turns)]
+    return [statistics.median(column) for column in zip(*seconds, strict=True)]
+
+
+def host_time(make, batch_size, net, turns):
+    def augmenting(make):
+        data = data_module(make, batch_size, steps=1)
+        stages = data.stages("train")
+        return partial(stages.augment, stages.load(data.splits["train"]))
+
+    def issuing():
+        with mock.patch.object(primitives, "cpu", primitives.device):
+            tiny()
+
+    tiny = augmenting(partial(make.func, TINY[make.func]))
+    times = compare({"host": augmenting(make), "issuing": issuing}, repeats=3 * turns, min_seconds=0.2)
+    return [timing.median for timing in times.values()]
 
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--only", default="", help="a part of the rows' names")
-    parser.set_defaults(device="cuda")
     options = parser.parse_args()
-    print(markdown_table(["", *PLACES], []), flush=True)
+    measure, columns = (whole_steps, PLACES) if options.device == "cuda" else (host_time, ["Host", "Issuing to a GPU"])
+    print(markdown_table(["Milliseconds", *columns], []), flush=True)
     for name, case in CASES.items():
-        if options.only in name:
-            print(f"| {' | '.join([name, *measure(*case, options)])} |", flush=True)
+        cells = (f"{1000 * seconds:.1f}" for seconds in measure(*case, options.turns))
+        print(f"| {' | '.join([name, *cells])} |", flush=True)

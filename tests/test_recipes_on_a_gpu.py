@@ -52,17 +52,21 @@ def test_the_other_bundled_nets_run(name, more, key):
     assert run(name, *on_small_data(name)[1], *ON_A_GPU, *more)[key]
 
 
-def test_our_image_transforms_run_on_the_host_and_yours_on_the_gpu():
+@pytest.mark.parametrize(
+    ("side", "batch_size", "own", "place"),
+    [(32, 512, [], "cpu"), (224, 27, [], "cpu"), (224, 28, [], "cuda"), (32, 8, [lambda images: images], "cuda")],
+)
+def test_the_gpu_augments_large_batches_and_runs_your_own_transforms(side, batch_size, own, place):
     class Ours(reg.augment.RandAugment):
         def __call__(self, images):
             seen.append(images.device.type)
             return super().__call__(images)
 
-    photos, seen = image_folder("photos"), []
-    for transform in (Ours(), [Ours(), lambda images: images]):
-        data = reg.ImageDataModule(photos, transform=transform)
-        toys.trainer(accelerator="cuda", devices=1, max_steps=1).fit(reg.LitClassifier("small_net", 3), data)
-    assert seen == ["cpu", "cuda"]
+    data, seen = reg.ImageDataModule(image_folder("photos"), side, transform=[Ours(), *own], batch_size=batch_size), []
+    net = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    module = reg.LitClassifier(net.append(torch.nn.Linear(3, 3)), 3)
+    toys.trainer(accelerator="cuda", devices=1, max_steps=1).fit(module, data)
+    assert seen == [place]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-PAD = True
-
 
 def frame_count(samples: int, window_size: int, hop: int) -> int:
     return (samples - window_size % 2) // hop + 1
@@ -36,7 +34,7 @@ def overlap_add(spectra: Tensor, window: Tensor, hop: int, length: int) -> Tenso
 
 
 def _of_each_frame(transform: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor:
-    if frames.is_cpu or not PAD:
+    if frames.is_cpu:
         return transform(frames)
     # Filled up to a power of two, a run's batches share a few plans.
     count = frames.shape[:2].numel()

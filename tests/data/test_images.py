@@ -296,7 +296,7 @@ def test_nothing_heavy_is_imported_until_it_is_used():
     assert not {"timm", "albumentations", "wandb", "sklearn", "numba", "cv2"} & set(python("-c", script).stdout.split())
 
 
-def test_on_an_accelerator_workers_only_decode_and_crop():
+def test_on_an_accelerator_other_than_cuda_images_are_augmented_on_the_host():
     image_folder("photos")
     devices = []
     data = augmented(
@@ -307,4 +307,4 @@ def test_on_an_accelerator_workers_only_decode_and_crop():
         global_rank=0, world_size=1, strategy=SimpleNamespace(root_device=torch.device("meta"))
     )
     x, y = next(iter(data.train_dataloader()))
-    assert (devices, x.device.type, y.device.type, x.shape) == (["meta"], "meta", "meta", (8, 3, 12, 12))
+    assert (devices, x.device.type, y.device.type, x.shape) == (["cpu"], "meta", "meta", (8, 3, 12, 12))

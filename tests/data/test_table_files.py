@@ -162,7 +162,7 @@ def two_in_a_zip(path):
         ("t.xls", lambda path: path.write_text("x,y\n1,a\n"), "not a workbook"),
         ("t.parquet", lambda path: path.write_text("x,y\n1,a\n"), "not a Parquet file"),
         ("t.json", lambda path: path.write_text('{"x": {"0": 1}, "y": {"0": "a"}}'), "array of objects"),
-        ("t.json", lambda path: path.write_text('[\n{"y": 1},\n]'), "line 3: not JSON"),
+        ("t.json", lambda path: path.write_text('[\n{"y": 1},\n]'), "line 2: not JSON"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(name, make, message):

@@ -1,6 +1,8 @@
 """Modules as people write them, tiny but on the real packages. None of them knows of lightning_reg."""
 
 import copy
+from importlib import import_module
+from unittest import mock
 
 import torch
 import torchmetrics
@@ -301,14 +303,19 @@ class Forecaster(L.LightningModule):
         return split([({"past": row[:10], "level": row[9]}, (row[10:], torch.tensor(1.0))) for row in windows])
 
 
+def geometric():
+    """PyTorch Geometric 2.8 calls `torch.jit.script` when it is imported, which torch 2.16 no longer has."""
+    with mock.patch("torch.jit.script", lambda thing: thing, create=True):
+        return import_module("torch_geometric")
+
+
 class NodeClassifier(L.LightningModule):
     """One graph is both splits, told apart by masks."""
 
     def __init__(self):
-        from torch_geometric.nn import GATConv, GCNConv
-
         super().__init__()
-        self.first, self.second = GCNConv(6, 16, cached=True), GATConv(16, 3, dropout=0.2)
+        layers = geometric().nn
+        self.first, self.second = layers.GCNConv(6, 16, cached=True), layers.GATConv(16, 3, dropout=0.2)
 
     def forward(self, graph):
         hidden = self.first(graph.x, graph.edge_index).relu()
@@ -325,8 +332,7 @@ class NodeClassifier(L.LightningModule):
 
     @staticmethod
     def data():
-        from torch_geometric import data, loader
-
+        data, loader = geometric().data, geometric().loader
         x, edges = torch.randn(40, 6, generator=draws(0)), torch.randint(40, (2, 30), generator=draws(1))
         graph = data.Data(x, edges, y=x[:, :3].argmax(1), train_mask=torch.arange(40) < 20)
         return loader.DataLoader([graph]), loader.DataLoader([graph])

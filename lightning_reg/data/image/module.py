@@ -1,5 +1,6 @@
 """The DataModule for images."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -32,6 +33,8 @@ from lightning_reg.data.memo import remembered
 from lightning_reg.data.splits import Index, Rows, spread
 
 _STATISTICS_SAMPLE = 256  # images, to fit the tones on, and the statistics if the training split is not in memory
+# A smaller batch is augmented on the host sooner than its kernels are issued; see benchmarks/placement.py.
+_VALUES_WORTH_A_GPU = 2**22
 
 
 class ImageDataModule(DataModule[ImageEncoder]):
@@ -205,11 +208,12 @@ class ImageDataModule(DataModule[ImageEncoder]):
             raise ArgumentError("transform", "albumentations and torchvision steps go before Normalize and mixing.")
         finish = Compose([encoder.normalize, *(step for step in steps[in_floats:] if not isinstance(step, Normalize))])
         batched = steps[on_host:in_floats]
+        is_large = self.batch_size * encoder.channels * math.prod(encoder.size) >= _VALUES_WORTH_A_GPU
         return Stages(
             Compose([load, *steps[:on_host]]),
             Compose(batched),
             _Finish(finish, self._channels_last),
-            on_cuda=not are_all_ours(batched),
+            on_cuda=is_large or not are_all_ours(batched),
         )
 
     def _streams(self, split: str) -> bool:
