@@ -50,7 +50,7 @@ def group_rows(contents: np.ndarray, named: np.ndarray | None, fewest: int = FEW
     links = coo_array((np.ones(len(same)), (named, same + named.max() + 1)), shape=(size, size))
     joined = csgraph.connected_components(links, directed=False)[1][named]
     # Common rows, such as a text that says "yes", can chain most groups into one. Then the named groups come first.
-    return joined if np.bincount(joined).max() <= max(len(joined) / 2, np.bincount(named).max()) else named
+    return joined if np.bincount(joined).max() <= max(len(joined) / 2, int(np.bincount(named).max())) else named
 
 
 def make_splits(

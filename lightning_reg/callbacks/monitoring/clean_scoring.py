@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -74,7 +73,7 @@ class ValidationLoss:
     """How to get the validation loss on training data. With neither way, the losses cannot be compared."""
 
     # One of torch's losses. It is taken on the training outputs, whatever weights or terms training adds.
-    function: "partial[Tensor] | None" = None
+    function: Any = None  # a `partial`
     is_training_loss: bool = False
 
     def of(self, step: Step) -> Tensor | None:
