@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lightning_reg.core.cluster import time_warning
 from lightning_reg.core.errors import InputError, RunError, suggest, system_fault
 from lightning_reg.core.folder import RunFolder
 from lightning_reg.core.process import print_any_script, start_quickly
@@ -33,6 +34,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from lightning_reg.runs.request import resolve_request
 
     request = resolve_request(arguments.recipe, arguments.overrides)  # ahead of torch, so that it fails at once
+    time_warning.hold()
     _prepare()
     from lightning_reg.report import wording
     from lightning_reg.runs.run import Result, run_request
@@ -52,6 +54,7 @@ def _study(arguments: argparse.Namespace) -> None:
     from lightning_reg.recipe.recipe import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
+    time_warning.hold()
     _prepare()
     import lightning_reg
 

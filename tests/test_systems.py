@@ -21,7 +21,7 @@ from lightning_reg.data import workers
 from lightning_reg.data.loader import BatchLoader, Stages
 from lightning_reg.recipe.build import build
 from lightning_reg.recipe.recipe import load_recipe
-from tests.commands import COMMAND, environment, image_folder, on_small_data, run, table_file
+from tests.commands import COMMAND, SMALL, environment, image_folder, on_small_data, run, table_file
 
 TABLE = ("tabular", "data.path=t.csv", "data.target=kind", "trainer.max_epochs=3", "trainer.accelerator=cpu")
 
@@ -86,6 +86,13 @@ def test_class_names_print_to_a_redirected_console_of_any_encoding(setting, enco
     done = subprocess.run([*COMMAND, "run", *TABLE], env=environment(**setting), capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert f"There are 2 classes: {shown}." in done.stdout.decode(encoding)
+    assert b"leaked" not in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a name is always text")
+def test_a_class_folder_from_an_archive_of_another_code_page_trains():
+    image_folder("photos", classes=("tea", os.fsdecode("café".encode("cp437"))))
+    assert run("image", "data.path=photos", *SMALL)["classes"] == ["caf\\x82", "tea"]
 
 
 WORDS = [r"resume=runs\a-1", r"resume=C:\My runs\x", "it's (1), b&c;d", "$HOME `x “y”", "猫"]

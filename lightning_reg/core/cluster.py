@@ -71,23 +71,54 @@ class Job:
             raise
 
 
+class _TimeWarning:
+    """SIGUSR1, which SLURM sends ahead of the time limit. It is held back wherever stopping would do harm."""
+
+    is_ours = has_come = False
+
+    def hold(self) -> None:
+        """A program's own handler is left alone."""
+        if in_job() and threading.current_thread() is threading.main_thread():
+            self.is_ours = self.is_ours or signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+            if self.is_ours:
+                signal.signal(signal.SIGUSR1, self._note)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self.has_come = True
+
+    def heed(self, install: Callable[[int, Any], Any] = signal.signal) -> None:
+        """Raise `Preempted` for it from now on, also if it has come already."""
+        if self.is_ours:
+            install(signal.SIGUSR1, preempt)
+            if self.has_come:
+                self.has_come = False
+                signal.raise_signal(signal.SIGUSR1)
+
+    def release(self) -> None:
+        if self.is_ours:
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+            self.is_ours = self.has_come = False
+
+
+time_warning = _TimeWarning()
+
+
+def is_first_process() -> bool:
+    return os.environ.get("SLURM_PROCID", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 @contextmanager
-def requeued_on_signal(advice: Callable[[], str]) -> Iterator[None]:
-    """In a job, stop on SIGUSR1 and ask for the job to be queued again. A program's own handler is left alone."""
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    is_ours = in_job() and is_main_thread and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
-    if is_ours:
-        signal.signal(signal.SIGUSR1, preempt)
+def requeued_on_warning(advice: Callable[[], str]) -> Iterator[None]:
+    """Ask for the job to be queued again if `Preempted` is raised inside. The warning is held until it is heeded."""
+    time_warning.hold()
     try:
         yield
     except Preempted as stop:
-        # The others leave quietly: a failure would have the first one killed before it has asked.
-        if os.environ.get("SLURM_PROCID", "0") == os.environ.get("LOCAL_RANK", "0") == "0":
+        if is_first_process():  # the others leave quietly: a failure would have it killed before it has asked
             outcome = _requeue(advice) if stop.number == signal.SIGUSR1 else advice()
             raise RunError(f"Stopped. {outcome}".strip(), 128 + stop.number) from None
     finally:
-        if is_ours:
-            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        time_warning.release()
 
 
 def _requeue(advice: Callable[[], str]) -> str:
@@ -99,6 +130,19 @@ def _requeue(advice: Callable[[], str]) -> str:
     except (OSError, subprocess.CalledProcessError) as error:
         return f"The job could not be queued again ({str(error).rstrip('.')}). {advice()}"
     return f"Job {job} is queued again, and will go on from here."
+
+
+@contextmanager
+def children_deaf_to_the_warning() -> Iterator[None]:
+    """Processes that are started inside inherit a mask that keeps it from them."""
+    if not in_job():
+        yield
+        return
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def leave_signals_to_parent() -> None:

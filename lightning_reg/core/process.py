@@ -13,8 +13,6 @@ import threading
 import time
 from importlib import import_module
 
-from lightning_reg.core.cluster import in_job
-
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -23,14 +21,21 @@ def start_quickly() -> None:
     """Import Lightning without the collector, which would search its million objects again and again, and at exit."""
     if "lightning" in sys.modules:  # someone else's process
         return
+    atexit.register(_leave_uncollected)  # ahead of the import, so that it runs last
     gc.disable()
     try:
         import_module("lightning")
     finally:
         gc.freeze()
         gc.enable()
-    atexit.register(gc.freeze)
     _keep_freed_memory()
+
+
+def _leave_uncollected() -> None:
+    """Triton would list all that is not collected as leaks, under our closing lines."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def print_any_script() -> None:
@@ -46,8 +51,6 @@ def start_worker() -> None:
     # Loader workers would otherwise be started in joblib's way, which torch's queues do not survive.
     multiprocessing.set_start_method(None, force=True)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study ends its workers itself
-    if in_job():
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     start_quickly()
 

@@ -91,7 +91,9 @@ def scan_class_folders(
     groups = _groups_from_names(paths, group) if group else None
     if began_in > 1:
         groups = copies.group_copies(copies.decoded_digests(paths, digests, size, decode), groups)
-    index = Index(np.concatenate(targets).astype(np.int64), classes, consecutive_rows(sizes), groups, digests)
+    # On Linux a folder's name may be any bytes.
+    names = [os.fsencode(name).decode(errors="backslashreplace") for name in classes]
+    index = Index(np.concatenate(targets).astype(np.int64), names, consecutive_rows(sizes), groups, digests)
     return Files.of(paths), index
 
 

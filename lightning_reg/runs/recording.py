@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_reg.callbacks.monitoring.overfit_monitor import OverfitMonitor
-from lightning_reg.core.cluster import Job, Preempted, in_job, preempt
+from lightning_reg.core.cluster import Job, Preempted, in_job, preempt, time_warning
 from lightning_reg.core.folder import RunFolder, write_rows
 from lightning_reg.engine.internals import epoch_is_complete, weights_only_checkpoint
 from lightning_reg.engine.keeper import Keeper
@@ -129,6 +129,7 @@ class RunRecorder(History):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at, self._save_seconds, self._is_training = time.perf_counter(), 0.0, True
+        time_warning.heed(self._keeper.signals.hold)
         if in_job() and trainer.world_size > 1:  # Lightning would stop each process at a step of its own
             self._keeper.signals.hold(signal.SIGTERM, preempt)
 

@@ -42,7 +42,9 @@ def resolve_request(name: str | Path | None, overrides: Iterable[str]) -> Reques
         recipe, out = anchored(recipe), out and str(out)
         job = Job([recipe.name, recipe.settings])
         if earlier := job.earlier_folder(out):
-            return replace(_resumed(RunFolder(earlier), None, changes), job=job)
+            # The job's own copy of the data may lie elsewhere now. A later command may have changed any other setting.
+            paths = [nested(key, recipe.get(key)) for key in PATH_KEYS if recipe.get(key) is not None]
+            return replace(_resumed(RunFolder(earlier), None, paths), job=job)
         return Request(recipe, changes, out, None, job=job)
     folder = RunFolder(Path(str(resume)).expanduser())
     if out is not None and Path(str(out)).expanduser().resolve() != folder.path.resolve():

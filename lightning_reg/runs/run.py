@@ -15,13 +15,13 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lightning_reg.core.cluster import requeued_on_signal
+from lightning_reg.core.cluster import is_first_process, requeued_on_warning, time_warning
 from lightning_reg.core.errors import InputError, RunError, first_line, system_fault
 from lightning_reg.core.files import replacing, write_text
 from lightning_reg.core.folder import RunFolder, claim_folder, write_json
 from lightning_reg.core.shell import command_line
 from lightning_reg.core.signals import stopped_by_signals
-from lightning_reg.engine.internals import set_root_folder
+from lightning_reg.engine.internals import cluster_environment, set_root_folder
 from lightning_reg.recipe.build import Parts, build, build_module
 from lightning_reg.recipe.trainer import check_room, placement, trainer_settings
 from lightning_reg.report.run_page import write_run_report
@@ -43,13 +43,16 @@ class Result:
 
 def run(recipe: str | Path | None, overrides: Iterable[str] = ()) -> Result | None:
     """Train a bundled recipe or a file, as `lightning-reg run` does. Processes but the first return None."""
-    return run_request(resolve_request(recipe, overrides))
+    result = run_request(resolve_request(recipe, overrides))
+    if result and result.wandb:
+        print(f"W&B: {result.wandb}", file=sys.stderr)
+    return result
 
 
 def run_request(request: Request, announce: Callable[[Result], None] = lambda result: None) -> Result | None:
     """`announce` gets the result as soon as it is there, before W&B is waited for."""
     recorder = RunRecorder()
-    with requeued_on_signal(lambda: _how_to_go_on(getattr(recorder, "folder", None))), ExitStack() as held:
+    with requeued_on_warning(lambda: _how_to_go_on(getattr(recorder, "folder", None))), ExitStack() as held:
         return _run(request, recorder, held, announce)
     return None
 
@@ -71,6 +74,8 @@ def _prepare(request: Request, recorder: RunRecorder) -> tuple[Parts, Trainer, i
 def _run(request: Request, recorder: RunRecorder, held: ExitStack, announce: Callable[[Result], None]) -> Result | None:
     recipe, recorder.job = request.recipe, request.job
     tracker = Tracker.for_run(recipe)
+    if is_first_process():  # reading the data can take long. If another left now, this one would wait for it
+        time_warning.heed()
     parts, trainer, first_step = _prepare(request, recorder)
     checkpoint = request.resume.last if request.resume and request.resume.last.exists() else None
     if not trainer.is_global_zero:
@@ -81,6 +86,7 @@ def _run(request: Request, recorder: RunRecorder, held: ExitStack, announce: Cal
         return None
     with recipe.blame("data"):
         parts.data.setup()  # a damaged test file must not come to light only after training
+    time_warning.hold()  # until the folder is one that can be resumed
     out = tracker.place(request.out) if tracker else request.out
     recorder.folder = folder = request.resume or RunFolder(claim_folder(out, recipe.name))
     held.enter_context(folder.locked())
@@ -97,7 +103,10 @@ def _run(request: Request, recorder: RunRecorder, held: ExitStack, announce: Cal
             if tracker:
                 trainer.loggers = list(tracker.start(recipe, folder.path, folder.manifest().get("wandb_id")))
                 folder.update_manifest(wandb_id=tracker.id)
+            if not cluster_environment(trainer).creates_processes_externally:  # or else all stop after a step
+                time_warning.heed()
             _fit(trainer, parts, folder, checkpoint, first_step)
+            time_warning.heed()
         with stopped_by_signals(partial(_how_to_go_on, folder)):
             result, pictures = _conclude(parts, trainer, folder)
             announce(result)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ from lightning_reg.runs import wandb_client as client
 from lightning_reg.runs.wandb_history import HistoryCopy
 
 _STEP = "trainer/global_step"
+_SECONDS_BEFORE_EXPLAINING = 3
 _REPLACEABLE = "replaceable"  # marks an offline part whose rows the next part will repeat
 _our_config_keys: dict[str, set[str]] = {}  # by joined run, so that the next recipe replaces the last one's
 
@@ -33,8 +35,20 @@ def _survived(doing: str, failures: set[str]) -> Iterator[None]:
         yield
     except Exception as error:
         if doing not in failures:
-            print(f"W&B failed while {doing} ({first_line(error)}). The run's folder has everything.", file=sys.stderr)
+            cause = first_line(error) or type(error).__name__
+            print(f"W&B failed while {doing} ({cause}). The run's folder has everything.", file=sys.stderr)
         failures.add(doing)
+
+
+@contextmanager
+def _explained_if_slow() -> Iterator[None]:
+    message = "Waiting for W&B. If it does not answer, the run is recorded offline in a few seconds."
+    timer = threading.Timer(_SECONDS_BEFORE_EXPLAINING, print, [message], {"file": sys.stderr})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _configure(run: Any, settings: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
@@ -66,8 +80,8 @@ class _Logger(WandbLogger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         row = dict(metrics) if step is None else {**metrics, _STEP: step}
         with _survived("logging", self._failures):
-            self._history.add(row)
-            if "logging" not in self._failures:  # a dead client can block each call for a long time
+            # A dead client can block each call for a long time.
+            if self._history.add(row) and "logging" not in self._failures:
                 self._send(row)
 
     def _send(self, row: dict[str, Any]) -> None:
@@ -231,7 +245,7 @@ class Tracker:
             return None
         self._results = summary, checkpoint if self._sends_files else None
         self._failures.add("interrupted")  # which stays if Ctrl-C ends the wait
-        with _survived("saving the results", self._failures):
+        with _survived("saving the results", self._failures), _explained_if_slow():
             self._save_results(self.run, self._history.add_pictures(pictures) if pictures and self._sends_files else {})
         self._failures.remove("interrupted")
         return self._close()

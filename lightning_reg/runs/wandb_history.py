@@ -13,6 +13,10 @@ from pathlib import Path
 from typing import Any
 
 
+def _fingerprint(row: Mapping[str, Any]) -> int:
+    return hash(json.dumps({k: v for k, v in row.items() if k != "_timestamp"}, sort_keys=True, default=float))
+
+
 class HistoryCopy:
     """A folder with a line of JSON for each row. A value that is text names a picture in the folder."""
 
@@ -22,9 +26,15 @@ class HistoryCopy:
         with self._file.open("a+b") as file:  # a full disk can leave half a line
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            file.seek(0)
+            self._earlier = {_fingerprint(json.loads(line)) for line in file}
 
-    def add(self, metrics: Mapping[str, Any]) -> None:
-        self._append({name: value for name, value in metrics.items() if isinstance(value, Real)})
+    def add(self, metrics: Mapping[str, Any]) -> bool:
+        """Return whether the row is new. A resume repeats those since its checkpoint."""
+        row = {name: value for name, value in metrics.items() if isinstance(value, Real)}
+        if is_new := _fingerprint(row) not in self._earlier:
+            self._append(row)
+        return is_new
 
     def add_pictures(self, figures: Mapping[str, Any]) -> dict[str, Any]:
         """Return the row to send."""

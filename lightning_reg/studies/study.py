@@ -13,7 +13,7 @@ from typing import Any
 
 import joblib
 
-from lightning_reg.core.cluster import Job, requeued_on_signal
+from lightning_reg.core.cluster import Job, children_deaf_to_the_warning, requeued_on_warning, time_warning
 from lightning_reg.core.errors import InputError, RunError
 from lightning_reg.core.files import LOCK_FILE, checksum, locked, remove_partial_files, write_text
 from lightning_reg.core.folder import claim_folder, read_json, write_json, write_rows
@@ -108,7 +108,7 @@ class Study:
 
     def __enter__(self) -> "Study":
         self._held = ExitStack()
-        self._held.enter_context(requeued_on_signal(self._how_to_go_on))
+        self._held.enter_context(requeued_on_warning(self._how_to_go_on))
         self._held.enter_context(stopped_by_signals(self._how_to_go_on))
         self._held.enter_context(self._devices.in_use())
         self._held.callback(remember_for, None)
@@ -156,6 +156,7 @@ class Study:
         (self.folder / "trials").mkdir(exist_ok=True)
         self._job.mark(self.folder)
         self._held.enter_context(self._job.working_in(self.folder))
+        time_warning.heed()
 
     def _lock(self, folder: Path, shared: bool) -> None:
         self._held.enter_context(locked(folder / f"{LOCK_FILE}-{socket.gethostname()}", folder))
@@ -200,7 +201,8 @@ class Study:
         threads = max(1, joblib.cpu_count() // self.jobs)
         with joblib.parallel_config("loky", inner_max_num_threads=threads, initializer=start_worker):
             calls = (joblib.delayed(_called_in)(Path.cwd(), function, item) for item in items)
-            results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)
+            with children_deaf_to_the_warning():
+                results = joblib.Parallel(self.jobs, return_as="generator", batch_size=1, max_nbytes=None)(calls)
             with closing(results):  # which ends the workers, if a signal comes
                 return list(progress_bar(iterable=results, total=len(items), unit="trial", leave=False))
 

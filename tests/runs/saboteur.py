@@ -35,6 +35,9 @@ class Scheduler(L.Callback):
             subprocess.run(["sh", "-c", f"kill -{name} {' '.join(map(str, receivers))}"], check=True)
             time.sleep(0.3)  # for a worker to die
 
+    def setup(self, trainer, *more, **stage):
+        self._send("setup", trainer)
+
     def on_before_backward(self, trainer, *more):
         self._send("step", trainer)
 

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -104,6 +106,55 @@ def test_an_attempt_takes_up_only_the_folders_of_its_own_job_and_command(slurm, 
     assert folders_after() == 6
 
 
+WARNED_WHILE_STARTING = """
+import os, signal, sys
+from lightning_reg import cli
+from lightning_reg.core import folder
+
+def warned(function):
+    def call(*arguments):
+        result = function(*arguments)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return result
+    return call
+
+{patch}
+sys.exit(cli.main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(
+    "patch", ["cli._prepare = warned(cli._prepare)", "folder.claim_folder = warned(folder.claim_folder)"]
+)
+def test_a_warning_before_training_is_answered_too(unbroken, slurm, patch):
+    command = [sys.executable, "-c", WARNED_WHILE_STARTING.format(patch=patch), "run", *IMAGE, "out=run"]
+    assert (subprocess.run(command, env=environment(), timeout=300).returncode, requests()) == (138, ["requeue 4711"])
+    slurm(RESTART_COUNT=1)
+    run(*IMAGE)
+    assert_same_run("run", unbroken)
+
+
+def test_a_script_that_extends_its_run_and_copies_its_data_starts_again(slurm):
+    run(*TABLE)
+    run("resume=run", "trainer.max_epochs=4")
+    slurm(RESTART_COUNT=1)
+    Path("t.csv").rename("scratch.csv")
+    assert run(*TABLE, "data.path=scratch.csv")["epochs"] == 4
+
+
+def test_a_warning_to_all_of_a_studys_processes_stops_it_quietly(slurm):
+    command = [*COMMAND, "tune", *TABLE, "regularize=null", "--over=trainer.max_epochs=1,100000", "--jobs=2", "out=s"]
+    options = {"env": environment(), "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
+        while not list(Path().glob("s/trials/*.json")) and process.poll() is None:
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGUSR1)
+        said = process.communicate(timeout=200)[1]
+    assert (process.returncode, requests()) == (138, ["requeue 4711"])
+    assert said.strip().splitlines()[-1] == "Stopped. Job 4711 is queued again, and will go on from here.", said
+    assert "died unexpectedly" not in said
+
+
 def test_one_task_of_an_array_is_queued_again_and_a_refusal_says_how_to_go_on(slurm, monkeypatch, capsys):
     slurm(ARRAY_JOB_ID=4711, ARRAY_TASK_ID=3)
     Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" >> requests\nexit 1\n')
@@ -130,7 +181,7 @@ def srun(signal, out, **more):
 
 def test_all_tasks_stop_at_one_step_whichever_is_signalled(slurm):
     assert srun("", "unbroken") == [0, 0]
-    assert (srun("USR1@step@2", "run"), torch.load("run/last.ckpt")["global_step"]) == ([138, 0], 3)
+    assert (srun("USR1@setup@0", "run"), torch.load("run/last.ckpt")["global_step"]) == ([138, 0], 1)
     assert srun("TERM@step@4", "run", SLURM_RESTART_COUNT="1") == [143, 0]
     assert (torch.load("run/last.ckpt")["global_step"], requests()) == (5, ["requeue 4711"])
     assert srun("", "run", SLURM_RESTART_COUNT="2") == [0, 0]

@@ -169,8 +169,8 @@ def test_rows_that_a_killed_run_never_sent_are_sent_by_its_resume(server):
     server.set_fault(None)
     run("resume=run")
     steps = steps_trained(found)
-    assert steps[:5] == [0, 1, 2, 3, 4]
-    assert sorted(set(steps)) == list(range(steps[-1] + 1))
+    assert len(steps) > 5
+    assert steps == list(range(steps[-1] + 1))
 
 
 def test_a_run_folder_syncs_whole_on_another_machine(server):
@@ -219,7 +219,8 @@ def test_a_run_of_the_users_is_joined_and_left_open(server, capsys):
         theirs.log({"own": 1})
         first = reg.run(TABLE[0], [*TABLE[1:], "out=first"])
         assert "left open" in first.wandb
-        assert "seed=0, not 7" in capsys.readouterr().err
+        assert "seed=0, not 7" in (said := capsys.readouterr().err)
+        assert f"W&B: {first.wandb}" in said
         assert theirs.summary["test_acc"] == first.summary["test_acc"]
         assert not server.artifacts
         assert not list(Path(theirs.dir).rglob("*.png"))
