@@ -3,7 +3,6 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from lightning_reg.core.strength import Levels
 from lightning_reg.data.splits import Rows
 from lightning_reg.data.workers import SharingArrays, naming_deaths, start_method, start_worker
 from lightning_reg.engine import internals
+from lightning_reg.engine.randomness import seeded
 from lightning_reg.functional.devices import to_device
 
 _BATCHES_SORTED_TOGETHER = 4
@@ -63,17 +63,6 @@ class _Tickets:
 
     def __iter__(self) -> Iterator[_Ticket]:
         return (ticket._replace(levels=copy.deepcopy(self._levels)) for ticket in self.planned)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Draw from `seed`, and leave the model's own random stream as it was."""
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(state)
 
 
 def batch_ends(count: int, batch_size: int, smallest: int) -> list[int]:

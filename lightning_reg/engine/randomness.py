@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -92,13 +92,22 @@ def borrowed_randomness(device: torch.device, generators: Sequence[Any] = ()) ->
 
 
 @contextmanager
-def seeded_on(device: torch.device, seed: int) -> Iterator[None]:
-    """Draw from `seed`, on the host and on the device, and leave the program's random streams as they were."""
-    with borrowed_randomness(device):
-        seed_generators(seed)
-        if device.type != "cpu":  # `manual_seed` would reach only the current device
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Have torch draw from `seed`, on the host and on `device`, and leave the model's own streams as they were."""
+    state = torch.get_rng_state()
+    torch.default_generator.manual_seed(seed)
+    try:
+        with nullcontext() if device is None or device.type == "cpu" else _seeded_on(device, seed):
+            yield
+    finally:
+        torch.set_rng_state(state)
+
+
+@contextmanager
+def _seeded_on(device: torch.device, seed: int) -> Iterator[None]:
+    with torch.random.fork_rng([device], device_type=device.type):
+        # `manual_seed` would reach only the current device.
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
 
 

@@ -13,7 +13,7 @@ from lightning_reg.core.errors import InputError, first_line
 from lightning_reg.data.encoder import Encoder
 from lightning_reg.data.paths import UTF_8, Opening
 from lightning_reg.diagnostics.uncertainty import mc_dropout
-from lightning_reg.engine.randomness import seeded_on
+from lightning_reg.engine.randomness import seeded
 from lightning_reg.recipe.entries import construct, imported
 from lightning_reg.serve.predictions import Predictions, write_predictions
 from lightning_reg.serve.stored import StoredModel
@@ -92,7 +92,7 @@ class Predictor:
             inputs, batch_size or self.batch_size, Opening(encoding, sheet, decimal, date_format)
         )
         for number, (names, x) in enumerate(batches):
-            with torch.no_grad(), seeded_on(self.module.device, number):
+            with torch.no_grad(), seeded(number, self.module.device):
                 part = self._answer(x.to(self.module.device), samples, flip)
             part.identifiers = {name: np.array(cells, object) for name, cells in names.items()}
             part.file = part.identifiers.pop("file", None)
