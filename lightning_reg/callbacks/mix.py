@@ -198,9 +198,8 @@ def _mixed_labels(labels: Tensor, plan: Mixing, swaps: Any, blends: bool) -> tup
     shares, boxes, swaps = upload(own.device, plan.weights, plan.boxes, swaps)
     if boxes is not None:
         sides = own.shape[-boxes.shape[1] :]
-        own = torch.where(
-            inside(boxes, sides).view(len(own), *[1] * (own.ndim - len(sides) - 1), *sides), partners, own
-        )
+        mask = inside(boxes, sides).view(len(own), *[1] * (own.ndim - len(sides) - 1), *sides)
+        own = torch.where(mask, partners, own)
     if shares is None:
         return own, None
     target = Target(own, partners, per_sample(shares, own).expand_as(own))

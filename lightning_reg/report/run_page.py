@@ -9,8 +9,8 @@ import torch
 from lightning_reg.callbacks.label_smoothing import LabelSmoothing
 from lightning_reg.callbacks.mix import Mix
 from lightning_reg.core.folder import RunFolder
-from lightning_reg.data.loader import seeded
 from lightning_reg.diagnostics import capacity
+from lightning_reg.engine.randomness import seeded
 from lightning_reg.recipe.build import Parts
 from lightning_reg.report import wording
 

@@ -15,7 +15,7 @@ from lightning_reg.augment.primitives.cpu import as_batch
 from lightning_reg.core.errors import InputError
 from lightning_reg.data.image.decode import Tones, as_pixels
 from lightning_reg.data.image.reading import Size
-from lightning_reg.data.loader import seeded
+from lightning_reg.engine.randomness import seeded
 
 
 def library_of(transform: Any) -> str | None:
