@@ -25,16 +25,17 @@ class HistoryCopy:
         folder.mkdir(parents=True, exist_ok=True)
         with self._file.open("a+b") as file:  # a full disk can leave half a line
             file.seek(0)
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-            file.seek(0)
-            self._earlier = {_fingerprint(json.loads(line)) for line in file}
+            lines = [line for line in file if line.endswith(b"\n")]
+            file.truncate(sum(map(len, lines)))
+        self._earlier = {_fingerprint(json.loads(line)) for line in lines}
 
     def add(self, metrics: Mapping[str, Any]) -> bool:
         """Return whether the row is new. A resume repeats those since its checkpoint."""
         row = {name: value for name, value in metrics.items() if isinstance(value, Real)}
-        if is_new := _fingerprint(row) not in self._earlier:
-            self._append(row)
-        return is_new
+        if self._earlier and _fingerprint(row) in self._earlier:
+            return False
+        self._append(row)
+        return True
 
     def add_pictures(self, figures: Mapping[str, Any]) -> dict[str, Any]:
         """Return the row to send."""
