@@ -182,9 +182,11 @@ def srun(signal, out, **more):
 def test_all_tasks_stop_at_one_step_whichever_is_signalled(slurm):
     assert srun("", "unbroken") == [0, 0]
     assert (srun("USR1@setup@0", "run"), torch.load("run/last.ckpt")["global_step"]) == ([138, 0], 1)
-    assert srun("TERM@step@4", "run", SLURM_RESTART_COUNT="1") == [143, 0]
-    assert (torch.load("run/last.ckpt")["global_step"], requests()) == (5, ["requeue 4711"])
-    assert srun("", "run", SLURM_RESTART_COUNT="2") == [0, 0]
+    assert srun("USR1@step@2", "run", SLURM_RESTART_COUNT="1") == [138, 0]
+    assert torch.load("run/last.ckpt")["global_step"] == 3
+    assert srun("TERM@step@4", "run", SLURM_RESTART_COUNT="2") == [143, 0]
+    assert (torch.load("run/last.ckpt")["global_step"], requests()) == (5, ["requeue 4711"] * 2)
+    assert srun("", "run", SLURM_RESTART_COUNT="3") == [0, 0]
     assert_same_run("run", "unbroken")
     summary = json.loads(Path("run/summary.json").read_text())
     assert (summary["device"], summary["processes"], summary["batch_size"]) == ("cpu", 2, 16)
